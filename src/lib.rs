@@ -1,0 +1,1 @@
+//! Leveret, an AMQP 0-9-1 message broker. `docs/architecture.md` says how the parts fit.
