@@ -1,1 +1,3 @@
 //! Leveret, an AMQP 0-9-1 message broker. `docs/architecture.md` says how the parts fit.
+
+pub mod message;

@@ -1,0 +1,196 @@
+//! The flat form of a message, which is the same in memory and on disk.
+//!
+//! Eight bytes (exchange length, key length, flags, priority, and the properties' length as a
+//! little-endian `u32`) are followed by the exchange, the routing key, the properties and the body.
+
+use std::ops::BitOr;
+
+use super::Block;
+
+const PREFIX_BYTES: usize = 8;
+
+/// What the broker learned when the message arrived, so that it need not decode the properties again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags(u8);
+
+impl Flags {
+    pub const NONE: Self = Self(0);
+    pub const PERSISTENT: Self = Self(1);
+    /// It has the `expiration` property.
+    pub const EXPIRES: Self = Self(2);
+    /// It has a `BCC` header, which routes it but must not reach a consumer.
+    pub const BLIND_COPIES: Self = Self(4);
+    /// Its `x-death` header is the broker's own, and not one that a client sent.
+    pub const DIED: Self = Self(8);
+
+    #[inline]
+    pub fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    #[inline]
+    pub fn with(self, other: Self, present: bool) -> Self {
+        Self(if present { self.0 | other.0 } else { self.0 & !other.0 })
+    }
+}
+
+impl BitOr for Flags {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        self.with(other, true)
+    }
+}
+
+/// The parts of a message. `exchange` and `key` are short strings, of at most 255 bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct View<'a> {
+    pub exchange: &'a [u8],
+    pub key: &'a [u8],
+    /// The property flags and list, as they arrived.
+    pub properties: &'a [u8],
+    pub body: &'a [u8],
+    pub flags: Flags,
+    pub priority: u8,
+}
+
+impl<'a> View<'a> {
+    /// The parts of bytes that [`write_message`] wrote.
+    #[inline]
+    pub fn of(flat: &'a [u8]) -> Self {
+        Self::parse(flat).expect("a message's lengths are checked when it is made")
+    }
+
+    #[inline]
+    fn parse(flat: &'a [u8]) -> Option<Self> {
+        let (&[exchange, key, flags, priority, a, b, c, d], rest) = flat.split_first_chunk()?;
+        let (exchange, rest) = rest.split_at_checked(exchange.into())?;
+        let (key, rest) = rest.split_at_checked(key.into())?;
+        let (properties, body) = rest.split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize)?;
+        Some(Self { exchange, key, properties, body, flags: Flags(flags), priority })
+    }
+
+    #[inline]
+    pub fn flat_len(&self) -> usize {
+        PREFIX_BYTES + self.exchange.len() + self.key.len() + self.properties.len() + self.body.len()
+    }
+}
+
+/// Appends the flat form. The body comes last, so a caller may go on appending to it.
+#[inline]
+pub fn write_message(out: &mut Vec<u8>, view: &View) {
+    assert!(view.exchange.len() <= 255 && view.key.len() <= 255, "not a short string");
+    out.reserve(view.flat_len());
+    let [a, b, c, d] = (view.properties.len() as u32).to_le_bytes();
+    let (exchange, key) = (view.exchange.len() as u8, view.key.len() as u8);
+    out.extend_from_slice(&[exchange, key, view.flags.0, view.priority, a, b, c, d]);
+    out.extend_from_slice(view.exchange);
+    out.extend_from_slice(view.key);
+    out.extend_from_slice(view.properties);
+    out.extend_from_slice(view.body);
+}
+
+/// A flat message inside a shared block.
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub(super) block: Block,
+    pub(super) offset: u32,
+    pub(super) length: u32,
+}
+
+impl Message {
+    /// `None` unless that part of the block holds a flat message.
+    #[inline]
+    pub fn from_block(block: &Block, offset: usize, length: usize) -> Option<Self> {
+        View::parse(block.bytes().get(offset..offset.checked_add(length)?)?)?;
+        Some(Self { block: block.clone(), offset: offset.try_into().ok()?, length: length.try_into().ok()? })
+    }
+
+    /// A message in a block of its own.
+    pub fn new(view: &View) -> Self {
+        let mut flat = Vec::with_capacity(view.flat_len());
+        write_message(&mut flat, view);
+        Self::from_flat(flat)
+    }
+
+    /// Takes over what [`write_message`] wrote.
+    pub fn from_flat(flat: Vec<u8>) -> Self {
+        let length = flat.len();
+        Self::from_block(&Block::from_vec(flat), 0, length).expect("a flat message under 4 GiB")
+    }
+
+    /// Bytes of the broker's own, to be kept in a lane.
+    pub fn opaque(body: &[u8]) -> Self {
+        Self::new(&View { body, ..View::default() })
+    }
+
+    #[inline]
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.block.bytes()[self.offset as usize..][..self.length as usize]
+    }
+
+    #[inline]
+    pub fn flat_len(&self) -> usize {
+        self.length as usize
+    }
+
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        View::of(self.as_bytes())
+    }
+
+    #[inline]
+    pub fn body_len(&self) -> usize {
+        self.view().body.len()
+    }
+
+    pub fn block(&self) -> &Block {
+        &self.block
+    }
+
+    /// Whether both are the very same bytes in memory, as the copies of a fanout are.
+    #[inline]
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.offset == other.offset && self.block.is_same(&other.block)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: View = View {
+        exchange: b"orders",
+        key: b"eu.paid",
+        properties: &[0, 0],
+        body: b"{}",
+        flags: Flags::PERSISTENT,
+        priority: 7,
+    };
+
+    #[test]
+    fn a_message_gives_back_its_parts() {
+        assert_eq!(Message::new(&SAMPLE).view(), SAMPLE);
+    }
+
+    #[test]
+    fn bytes_shorter_than_their_stated_parts_are_no_message() {
+        let whole = Message::new(&SAMPLE);
+        let before_body = whole.flat_len() - SAMPLE.body.len();
+        for length in 0..whole.flat_len() + 2 {
+            let fits = (before_body..=whole.flat_len()).contains(&length);
+            assert_eq!(Message::from_block(whole.block(), 0, length).is_some(), fits, "{length}");
+        }
+    }
+
+    #[test]
+    fn a_block_is_counted_until_its_last_message_goes() {
+        let before = Block::held_bytes();
+        let first = Message::new(&SAMPLE);
+        let second = first.clone();
+        drop(first);
+        assert_eq!(Block::held_bytes() - before, SAMPLE.flat_len());
+        drop(second);
+        assert_eq!(Block::held_bytes(), before);
+    }
+}
