@@ -1,3 +1,4 @@
 //! Leveret, an AMQP 0-9-1 message broker. `docs/architecture.md` says how the parts fit.
 
 pub mod message;
+pub mod shard;
