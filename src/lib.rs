@@ -2,3 +2,4 @@
 
 pub mod message;
 pub mod shard;
+pub mod store;

@@ -1,0 +1,20 @@
+//! Why a data folder cannot be used.
+
+use std::io;
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("cannot use the data folder {path:?}: {cause}; choose another with --data-dir")]
+    Folder { path: PathBuf, cause: io::Error },
+    #[error("the data folder {0:?} is in use by another process; stop it, or choose another with --data-dir")]
+    InUse(PathBuf),
+    #[error("{0:?} is not a Leveret data folder: it has no readable `format` file")]
+    NotOurs(PathBuf),
+    #[error(
+        "the data folder {path:?} has format {found}, and this Leveret reads format {known}; use a newer Leveret"
+    )]
+    NewerFormat { path: PathBuf, found: u32, known: u32 },
+    #[error("cannot recover the stored messages: {0}")]
+    Recovery(#[from] io::Error),
+}
