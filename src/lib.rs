@@ -2,5 +2,7 @@
 
 pub mod amqp;
 pub mod message;
+pub mod routing;
 pub mod shard;
 pub mod store;
+pub mod timer;
