@@ -6,3 +6,4 @@ pub mod routing;
 pub mod shard;
 pub mod store;
 pub mod timer;
+pub mod topology;

@@ -1,0 +1,358 @@
+//! The changes that operators make: vhosts, users, permissions, policies and live queue arguments.
+
+use std::sync::Arc;
+
+use super::arguments::{self, RULES};
+use super::decide::{check_count, check_name, check_sizes};
+use super::{
+    Change, Defaults, ExchangeDefinition, ExchangeId, HashAlgorithm, PasswordHash, Pattern, Permission,
+    Planner, Policy, PolicyClass, QueueDefinition, QueueKind, TopicPermission, User, VhostDefinition,
+    VhostId, limits,
+};
+use crate::amqp::{FieldTable, Refusal, Value};
+use crate::message::QueueId;
+use crate::routing::ExchangeKind;
+
+const STANDARD_EXCHANGES: [(&str, ExchangeKind); 7] = [
+    ("", ExchangeKind::Direct),
+    ("amq.direct", ExchangeKind::Direct),
+    ("amq.fanout", ExchangeKind::Fanout),
+    ("amq.headers", ExchangeKind::Headers),
+    ("amq.match", ExchangeKind::Headers),
+    ("amq.rabbitmq.trace", ExchangeKind::Topic),
+    ("amq.topic", ExchangeKind::Topic),
+];
+
+/// What an empty broker is given. The default is the vhost `/`, and `guest` as its administrator.
+#[derive(Clone)]
+pub struct FirstStart {
+    pub vhost: String,
+    /// A name and a password.
+    pub user: Option<(String, String)>,
+    pub tags: Vec<String>,
+    /// The user's configure, write and read patterns.
+    pub permissions: [String; 3],
+}
+
+impl Default for FirstStart {
+    fn default() -> Self {
+        Self {
+            vhost: "/".into(),
+            user: Some(("guest".into(), "guest".into())),
+            tags: vec!["administrator".into()],
+            permissions: [".*"; 3].map(String::from),
+        }
+    }
+}
+
+/// The parts of a vhost to change. `None` keeps what is there.
+#[derive(Clone, Debug, Default)]
+pub struct VhostDetails {
+    pub description: Option<String>,
+    pub tags: Option<Vec<String>>,
+    pub default_queue_kind: Option<QueueKind>,
+    pub max_connections: Option<Option<u32>>,
+    pub max_queues: Option<Option<u32>>,
+}
+
+impl Planner {
+    pub fn first_start(&mut self, first: &FirstStart) -> Result<VhostId, Refusal> {
+        let vhost = self.put_vhost(&first.vhost, VhostDetails::default())?;
+        if let Some((name, password)) = &first.user {
+            let password = PasswordHash::new(HashAlgorithm::default(), password);
+            self.put_user(User {
+                name: name.as_str().into(),
+                password,
+                tags: first.tags.clone(),
+                ..User::default()
+            })?;
+            self.put_permission(vhost, name, first.permissions.each_ref().map(String::as_str))?;
+        }
+        Ok(vhost)
+    }
+
+    pub fn set_defaults(&mut self, defaults: Defaults) {
+        self.push(Change::SetDefaults(Arc::new(defaults)));
+    }
+
+    /// Creates it with the standard exchanges, or updates it.
+    pub fn put_vhost(&mut self, name: &str, details: VhostDetails) -> Result<VhostId, Refusal> {
+        check_given_name("a vhost's name", name)?;
+        let old = self.topology().vhost(name).map(|vhost| vhost.definition.clone());
+        let base = match &old {
+            Some(old) => VhostDefinition::clone(old),
+            None => {
+                check_count("vhosts", self.topology().vhosts().len(), limits::VHOSTS)?;
+                VhostDefinition {
+                    id: VhostId(self.new_id()),
+                    name: name.into(),
+                    ..VhostDefinition::default()
+                }
+            }
+        };
+        let id = base.id;
+        let new = Arc::new(VhostDefinition {
+            description: details.description.unwrap_or(base.description),
+            tags: details.tags.unwrap_or(base.tags),
+            default_queue_kind: details.default_queue_kind.or(base.default_queue_kind),
+            max_connections: details.max_connections.unwrap_or(base.max_connections),
+            max_queues: details.max_queues.unwrap_or(base.max_queues),
+            ..base
+        });
+        if old.as_ref() != Some(&new) {
+            self.push(Change::PutVhost(new));
+        }
+        if old.is_none() {
+            self.create_standard_exchanges(id);
+        }
+        Ok(id)
+    }
+
+    fn create_standard_exchanges(&mut self, vhost: VhostId) {
+        for (name, kind) in STANDARD_EXCHANGES {
+            let exchange = ExchangeDefinition {
+                id: ExchangeId::default(),
+                vhost,
+                name: name.into(),
+                kind,
+                delay_queue: None,
+                durable: true,
+                auto_delete: false,
+                internal: name == "amq.rabbitmq.trace",
+                arguments: FieldTable::default(),
+                alternate: None,
+            };
+            self.create_exchange(exchange, false);
+        }
+    }
+
+    /// Deletes it with all that is in it.
+    pub fn delete_vhost(&mut self, id: VhostId) -> Result<(), Refusal> {
+        let vhost = self.topology().find_vhost(id)?;
+        let mut queues: Vec<_> = vhost.queues.values().copied().collect();
+        let mut exchanges: Vec<_> = vhost.exchanges.values().copied().collect();
+        queues.sort_unstable();
+        exchanges.sort_unstable();
+        let policies =
+            [PolicyClass::User, PolicyClass::Operator].into_iter().flat_map(|class| vhost.policies(class));
+        let rest: Vec<_> = policies
+            .map(|policy| Change::DeletePolicy(id, policy.class, policy.name.clone()))
+            .chain(vhost.permissions().map(|grant| Change::DeletePermission(id, grant.user.clone())))
+            .chain(vhost.topic_permissions().map(|grant| topic_revocation(grant)))
+            .collect();
+        self.delete_exchanges(exchanges);
+        queues.into_iter().for_each(|queue| self.delete_queue(queue));
+        rest.into_iter().for_each(|change| self.push(change));
+        self.push(Change::DeleteVhost(id));
+        Ok(())
+    }
+
+    pub fn put_user(&mut self, user: User) -> Result<(), Refusal> {
+        check_given_name("a user's name", &user.name)?;
+        match self.topology().user(&user.name) {
+            Some(old) if **old == user => return Ok(()),
+            Some(_) => {}
+            None => check_count("users", self.topology().users().len(), limits::USERS)?,
+        }
+        self.push(Change::PutUser(Arc::new(user)));
+        Ok(())
+    }
+
+    fn find_user(&self, name: &str) -> Result<Arc<str>, Refusal> {
+        let user =
+            self.topology().user(name).ok_or_else(|| Refusal::not_found(format!("no user '{name}'")))?;
+        Ok(user.name.clone())
+    }
+
+    /// Deletes the user with all their permissions.
+    pub fn delete_user(&mut self, name: &str) -> Result<(), Refusal> {
+        let name = self.find_user(name)?;
+        for vhost in self.topology().vhosts().map(|vhost| vhost.id).collect::<Vec<_>>() {
+            self.delete_permission(vhost, &name);
+            self.delete_topic_permissions(vhost, &name, None);
+        }
+        self.push(Change::DeleteUser(name));
+        Ok(())
+    }
+
+    pub fn put_permission(
+        &mut self,
+        vhost: VhostId,
+        user: &str,
+        [configure, write, read]: [&str; 3],
+    ) -> Result<(), Refusal> {
+        let grant = Arc::new(Permission {
+            user: self.find_user(user)?,
+            vhost,
+            configure: Pattern::permission(configure)?,
+            write: Pattern::permission(write)?,
+            read: Pattern::permission(read)?,
+        });
+        if self.topology().find_vhost(vhost)?.permission(user) != Some(&grant) {
+            self.push(Change::PutPermission(grant));
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was one.
+    pub fn delete_permission(&mut self, vhost: VhostId, user: &str) -> bool {
+        let found = self.topology().may_enter(user, vhost).is_ok();
+        if found {
+            self.push(Change::DeletePermission(vhost, user.into()));
+        }
+        found
+    }
+
+    pub fn put_topic_permission(
+        &mut self,
+        vhost: VhostId,
+        user: &str,
+        exchange: &str,
+        [write, read]: [&str; 2],
+    ) -> Result<(), Refusal> {
+        check_name("an exchange's name", exchange)?;
+        let vhost_name = &self.topology().find_vhost(vhost)?.name;
+        let grant = TopicPermission {
+            user: self.find_user(user)?,
+            vhost,
+            exchange: exchange.into(),
+            write: Pattern::topic_permission(write, user, vhost_name)?,
+            read: Pattern::topic_permission(read, user, vhost_name)?,
+        };
+        self.push(Change::PutTopicPermission(Arc::new(grant)));
+        Ok(())
+    }
+
+    /// Deletes the user's permission for one exchange, or for all. Returns whether there was any.
+    pub fn delete_topic_permissions(&mut self, vhost: VhostId, user: &str, exchange: Option<&str>) -> bool {
+        let grants = self.topology().vhost_by_id(vhost).and_then(|vhost| vhost.topic_permissions.get(user));
+        let changes: Vec<_> = (grants.into_iter().flat_map(|grants| grants.values()))
+            .filter(|grant| exchange.is_none_or(|name| name == &*grant.exchange))
+            .map(|grant| topic_revocation(grant))
+            .collect();
+        let found = !changes.is_empty();
+        changes.into_iter().for_each(|change| self.push(change));
+        found
+    }
+
+    /// Sets them all, then applies them to what is live in one pass per vhost.
+    pub fn put_policies(&mut self, policies: Vec<Policy>) -> Result<(), Refusal> {
+        self.atomically(|planner| {
+            let mut touched = std::collections::BTreeSet::new();
+            for policy in policies {
+                check_given_name("a policy's name", &policy.name)?;
+                policy.check()?;
+                let vhost = planner.topology().find_vhost(policy.vhost)?;
+                match vhost.policy(policy.class, &policy.name) {
+                    Some(old) if **old == policy => continue,
+                    Some(_) => {}
+                    None => check_count("policies", vhost.policies(policy.class).len(), limits::POLICIES)?,
+                }
+                touched.insert(policy.vhost);
+                planner.push(Change::PutPolicy(Arc::new(policy)));
+            }
+            touched.into_iter().try_for_each(|vhost| planner.reapply_policies(vhost))
+        })
+    }
+
+    pub fn delete_policy(&mut self, vhost: VhostId, class: PolicyClass, name: &str) -> Result<(), Refusal> {
+        if self.topology().find_vhost(vhost)?.policy(class, name).is_none() {
+            return Err(Refusal::not_found(self.topology().describe("no policy", vhost, name)));
+        }
+        self.push(Change::DeletePolicy(vhost, class, name.into()));
+        self.reapply_policies(vhost)
+    }
+
+    fn reapply_policies(&mut self, vhost: VhostId) -> Result<(), Refusal> {
+        let topology = self.topology();
+        let vhost = topology.find_vhost(vhost)?;
+        let mut queues: Vec<_> = topology.queues_in(vhost).cloned().collect();
+        queues.sort_unstable_by_key(|queue| queue.id);
+        let exchanges: Vec<_> =
+            topology.exchanges_in(vhost).map(|exchange| exchange.definition.clone()).collect();
+        for queue in queues {
+            let settings = self.settings_for(&queue);
+            if settings != queue.settings {
+                self.push(Change::PutQueue(Arc::new(QueueDefinition { settings, ..(*queue).clone() })));
+            }
+        }
+        for exchange in exchanges {
+            let alternate = self.alternate_for(&exchange);
+            if alternate != exchange.alternate {
+                self.push(Change::PutExchange(Arc::new(ExchangeDefinition {
+                    alternate,
+                    ..(*exchange).clone()
+                })));
+            }
+        }
+        Ok(())
+    }
+
+    /// `json` is the value as JSON text.
+    pub fn put_parameter(&mut self, name: &str, json: &str) -> Result<(), Refusal> {
+        check_given_name("a parameter's name", name)?;
+        if self.topology().parameters().get(name).is_none_or(|old| &**old != json) {
+            self.push(Change::PutParameter(name.into(), json.into()));
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was one.
+    pub fn delete_parameter(&mut self, name: &str) -> bool {
+        let found = self.topology().parameters().contains_key(name);
+        if found {
+            self.push(Change::DeleteParameter(name.into()));
+        }
+        found
+    }
+
+    /// Changes the arguments of a live queue. A void value removes one.
+    pub fn set_queue_arguments(&mut self, id: QueueId, changes: &FieldTable) -> Result<(), Refusal> {
+        let topology = self.topology();
+        let old = topology.queue_by_id(id).ok_or_else(|| Refusal::not_found("the queue has been deleted"))?;
+        let subject = &|| topology.describe("queue", old.vhost, &old.name);
+        let mut queue = QueueDefinition::clone(old);
+        for (name, value) in changes.iter() {
+            let name = String::from_utf8_lossy(name);
+            if !RULES.iter().any(|rule| rule.live && rule.name == name) {
+                return Err(arguments::invalid(&name, subject, "it cannot be changed on a live queue"));
+            }
+            match value {
+                Value::Void => _ = queue.arguments.remove(&name),
+                value => queue.arguments.insert(&name, value),
+            }
+        }
+        if queue.arguments == old.arguments {
+            return Ok(());
+        }
+        check_sizes("a queue's name", &queue.name, &queue.arguments)?;
+        arguments::check(queue.kind, &queue.arguments, subject)?;
+        self.check_room_for(&queue.arguments)?;
+        if !queue.former_arguments.contains(&old.arguments) {
+            queue.former_arguments.push(old.arguments.clone());
+        }
+        if queue.former_arguments.len() > limits::FORMER_ARGUMENTS {
+            // The first set stays: it is the one that applications were written with.
+            queue.former_arguments.remove(1);
+        }
+        queue.settings = self.settings_for(&queue);
+        self.push(Change::PutQueue(Arc::new(queue)));
+        Ok(())
+    }
+}
+
+fn topic_revocation(grant: &TopicPermission) -> Change {
+    Change::DeleteTopicPermission {
+        vhost: grant.vhost,
+        user: grant.user.clone(),
+        exchange: grant.exchange.clone(),
+    }
+}
+
+fn check_given_name(what: &str, name: &str) -> Result<(), Refusal> {
+    if name.is_empty() {
+        Err(Refusal::precondition(format!("{what} may not be empty")))
+    } else {
+        check_name(what, name)
+    }
+}

@@ -1,0 +1,141 @@
+//! Policies and operator policies: what they may say, and which one a queue or exchange gets.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use super::arguments::{Merge, Rule, check_retry};
+use super::exchange_arguments::ALTERNATE;
+use super::{Pattern, QueueKind, VhostId};
+use crate::amqp::{FieldTable, Refusal, Value};
+
+/// Keys that tune RabbitMQ's clusters and files and have no queue argument. They are kept, to no effect.
+const INERT_KEYS: [&str; 2] = ["target-group-size", "stream-filter-size-bytes"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PolicyClass {
+    User,
+    Operator,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ApplyTo {
+    All,
+    Exchanges,
+    Queues,
+    Only(QueueKind),
+}
+
+impl ApplyTo {
+    const NAMES: [(&str, Self); 6] = [
+        ("all", Self::All),
+        ("exchanges", Self::Exchanges),
+        ("queues", Self::Queues),
+        ("classic_queues", Self::Only(QueueKind::Classic)),
+        ("quorum_queues", Self::Only(QueueKind::Quorum)),
+        ("streams", Self::Only(QueueKind::Stream)),
+    ];
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::NAMES.iter().find(|entry| entry.0 == name).map(|entry| entry.1)
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|entry| entry.1 == self).map_or("queues", |entry| entry.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub vhost: VhostId,
+    pub class: PolicyClass,
+    pub name: Arc<str>,
+    pub pattern: Pattern,
+    pub apply_to: ApplyTo,
+    pub priority: i64,
+    pub definition: FieldTable,
+}
+
+/// The two policies that govern a queue.
+#[derive(Clone, Debug, Default)]
+pub struct Policies {
+    pub user: Option<Arc<Policy>>,
+    pub operator: Option<Arc<Policy>>,
+}
+
+impl Policy {
+    pub(super) fn check(&self) -> Result<(), Refusal> {
+        let failed = |reason: String| Refusal::precondition(format!("Validation failed\n\n{reason}\n"));
+        if self.definition.is_empty() {
+            return Err(failed("no policy provided".into()));
+        }
+        for (key, value) in self.definition.iter() {
+            let key = String::from_utf8_lossy(key);
+            self.check_entry(&key, &value).map_err(|reason| failed(format!("'{key}' {reason}")))?;
+        }
+        if self.class == PolicyClass::User {
+            check_retry(&self.definition, "")
+                .map_err(|(key, why)| failed(format!("'{key}' is invalid: {why}")))?;
+        }
+        Ok(())
+    }
+
+    fn check_entry(&self, key: &str, value: &Value) -> Result<(), String> {
+        let rule = Rule::for_policy_key(if key == ALTERNATE { "dead-letter-exchange" } else { key });
+        let Some(rule) = rule else {
+            let known = INERT_KEYS.contains(&key);
+            return if known { Ok(()) } else { Err("is not a recognised policy setting".into()) };
+        };
+        let for_operators = rule.merge == Merge::Lower
+            || matches!(key, "overflow" | "queue-version")
+            || key.starts_with("delayed-retry-");
+        if self.class == PolicyClass::Operator && !for_operators {
+            return Err("is not a recognised operator policy setting".into());
+        }
+        rule.check(value).map_err(|reason| format!("is invalid: {reason}"))
+    }
+
+    /// As in RabbitMQ, a policy with a key that a type of queue cannot follow passes such queues by.
+    fn suits(&self, kind: QueueKind) -> bool {
+        let tolerated = |key: &str| matches!(key, "queue-version" | "queue-leader-locator");
+        self.definition.iter().filter_map(|(key, _)| str::from_utf8(key).ok()).all(|key| match key {
+            "target-group-size" => kind == QueueKind::Quorum,
+            _ => tolerated(key) || Rule::for_policy_key(key).is_none_or(|rule| rule.applies_to(kind)),
+        })
+    }
+}
+
+/// A vhost's policies of one class, highest priority first and then by name.
+#[derive(Clone, Default)]
+pub(super) struct PolicySet(Vec<Arc<Policy>>);
+
+impl PolicySet {
+    pub fn all(&self) -> &[Arc<Policy>] {
+        &self.0
+    }
+
+    pub fn insert(&mut self, policy: &Arc<Policy>) -> Option<Arc<Policy>> {
+        let old = self.remove(&policy.name);
+        let rank = (Reverse(policy.priority), &policy.name);
+        let place = self.0.partition_point(|other| (Reverse(other.priority), &other.name) < rank);
+        self.0.insert(place, policy.clone());
+        old
+    }
+
+    pub fn remove(&mut self, name: &str) -> Option<Arc<Policy>> {
+        let place = self.0.iter().position(|policy| &*policy.name == name)?;
+        Some(self.0.remove(place))
+    }
+
+    pub fn for_queue(&self, name: &str, kind: QueueKind) -> Option<&Arc<Policy>> {
+        let covered = [ApplyTo::All, ApplyTo::Queues, ApplyTo::Only(kind)];
+        self.0.iter().filter(|_| kind != QueueKind::Delay).find(|policy| {
+            covered.contains(&policy.apply_to) && policy.pattern.matches(name) && policy.suits(kind)
+        })
+    }
+
+    pub fn for_exchange(&self, name: &str) -> Option<&Arc<Policy>> {
+        self.0.iter().filter(|_| !name.is_empty()).find(|policy| {
+            matches!(policy.apply_to, ApplyTo::All | ApplyTo::Exchanges) && policy.pattern.matches(name)
+        })
+    }
+}

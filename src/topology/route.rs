@@ -1,0 +1,113 @@
+//! From an exchange to queues, through bound and alternate exchanges.
+
+use foldhash::HashSet;
+
+use super::{Destination, Exchange, ExchangeId, Topology, limits};
+use crate::amqp::Properties;
+use crate::message::QueueId;
+
+/// The result of routing, and its scratch space. Keep one and reuse it.
+#[derive(Debug, Default)]
+pub struct Routes {
+    /// Each at most once.
+    pub queues: Vec<QueueId>,
+    /// Whether the result depended on more than the keys.
+    pub read_properties: bool,
+    found: Vec<Destination>,
+    waiting: Vec<ExchangeId>,
+    visited: HashSet<ExchangeId>,
+}
+
+/// The milliseconds that a message's `x-delay` header asks for, if they are positive. At most a century.
+pub fn delay_of(properties: &Properties) -> Option<u64> {
+    let value = properties.headers?.get("x-delay")?;
+    let delay = value.as_float().or_else(|| value.as_str()?.parse().ok())? as u64;
+    (delay > 0).then_some(delay.min(10 * limits::DURATION_MS))
+}
+
+impl Topology {
+    /// `keys` are the routing key, then those of the CC and BCC headers.
+    #[inline]
+    pub fn route(&self, exchange: ExchangeId, keys: &[&[u8]], properties: &Properties, routes: &mut Routes) {
+        self.route_from(self.exchange_by_id(exchange), true, keys, properties, routes);
+    }
+
+    /// Routes a message whose delay is over from the exchange that held it. No exchange delays it again.
+    pub fn route_due(
+        &self,
+        delay_queue: QueueId,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) {
+        let exchange =
+            self.queue_by_id(delay_queue).and_then(|queue| self.exchange(queue.vhost, &queue.name));
+        self.route_from(exchange, false, keys, properties, routes);
+    }
+
+    fn route_from(
+        &self,
+        first: Option<&Exchange>,
+        may_delay: bool,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) {
+        routes.queues.clear();
+        routes.read_properties = false;
+        let Some(first) = first else { return };
+        self.visit(first, may_delay, keys, properties, routes);
+        if !routes.waiting.is_empty() {
+            routes.visited.clear();
+            routes.visited.insert(first.id);
+            while let Some(id) = routes.waiting.pop() {
+                if routes.visited.insert(id)
+                    && let Some(exchange) = self.exchange_by_id(id)
+                {
+                    self.visit(exchange, may_delay, keys, properties, routes);
+                }
+            }
+        }
+        if routes.queues.len() > 1 {
+            routes.queues.sort_unstable();
+            routes.queues.dedup();
+        }
+    }
+
+    #[inline]
+    fn visit(
+        &self,
+        exchange: &Exchange,
+        may_delay: bool,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) {
+        if exchange.name.is_empty() {
+            let Some(vhost) = self.vhost_by_id(exchange.vhost) else { return };
+            routes.queues.extend(keys.iter().filter_map(|key| vhost.queues.get(str::from_utf8(key).ok()?)));
+            return;
+        }
+        if may_delay && let Some(delay_queue) = exchange.delay_queue {
+            routes.read_properties = true;
+            if delay_of(properties).is_some() {
+                return routes.queues.push(delay_queue);
+            }
+        }
+        routes.read_properties |= exchange.router.reads_properties();
+        for key in keys.iter().take(if exchange.router.follows_copies() { usize::MAX } else { 1 }) {
+            exchange.router.route(key, properties, &mut routes.found);
+        }
+        if routes.found.is_empty()
+            && let Some(name) = &exchange.alternate
+        {
+            routes.waiting.extend(self.exchange(exchange.vhost, name).map(|alternate| alternate.id));
+        }
+        for destination in routes.found.drain(..) {
+            match destination {
+                Destination::Queue(id) => routes.queues.push(id),
+                Destination::Exchange(id) => routes.waiting.push(id),
+            }
+        }
+    }
+}
