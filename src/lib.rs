@@ -2,6 +2,7 @@
 
 pub mod amqp;
 pub mod message;
+pub mod queue;
 pub mod routing;
 pub mod shard;
 pub mod store;

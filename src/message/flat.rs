@@ -22,6 +22,8 @@ impl Flags {
     pub const BLIND_COPIES: Self = Self(4);
     /// Its `x-death` header is the broker's own, and not one that a client sent.
     pub const DIED: Self = Self(8);
+    /// A dead-letter routing key has replaced all its keys, so `CC` and `BCC` route it no more.
+    pub const KEY_REPLACED: Self = Self(16);
 
     #[inline]
     pub fn contains(self, other: Self) -> bool {

@@ -69,7 +69,7 @@ pub(super) fn check_binding(arguments: &FieldTable) -> Result<(), Refusal> {
 }
 
 /// Gives a class and bytes that are equal for values that match: the width of a number does not count.
-pub(super) fn with_comparable<R>(value: Value, use_it: impl FnOnce(u8, &[u8]) -> R) -> R {
+pub fn with_comparable<R>(value: Value, use_it: impl FnOnce(u8, &[u8]) -> R) -> R {
     match value {
         Value::Void => use_it(b'V', &[]),
         Value::String(bytes) | Value::Bytes(bytes) => use_it(b'S', bytes),

@@ -15,6 +15,7 @@ use self::consistent_hash::{ConsistentHash, Subject};
 use self::direct::Direct;
 use self::fanout::Fanout;
 use self::headers::Headers;
+pub use self::headers::with_comparable;
 use self::topic::Topic;
 use crate::amqp::{FieldTable, Properties, Refusal};
 

@@ -138,6 +138,9 @@ impl Store {
         self.synced
     }
     pub fn request_sync(&mut self) {}
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
     pub fn end_turn(&mut self, _now_ms: u64) {
         if self.ticket > self.sent {
             self.sent = self.ticket;

@@ -1,0 +1,179 @@
+//! A sorted run: a full table on disk, of which only the head is in memory.
+//!
+//! Its lane holds a header, the entries in blocks by deadline, and then those with an id once more,
+//! in buckets by its hash. Blocks are settled as they are used up.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use super::entry::{ENTRY_BYTES, Entry, Marks};
+use crate::message::{Message, Span};
+use crate::store::{self, Lane, Read, Store};
+
+const FIRST_BLOCK: u64 = 1;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Header {
+    pub entries: u64,
+    pub block_entries: u64,
+    pub buckets: u64,
+    /// Just past the highest position in the run.
+    pub ends: Marks,
+}
+
+impl Header {
+    pub fn encode(&self) -> Message {
+        let words =
+            [self.entries, self.block_entries, self.buckets].into_iter().chain(self.ends.0.iter().copied());
+        Message::opaque(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>())
+    }
+
+    fn decode(record: &[u8]) -> Self {
+        let mut words = record.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+        let [entries, block_entries, buckets] = [(); 3].map(|()| words.next().unwrap_or(0));
+        Self { entries, block_entries, buckets, ends: Marks(words.collect()) }
+    }
+
+    pub fn bucket_of(&self, id_hash: u64) -> u64 {
+        id_hash % self.buckets
+    }
+
+    /// The position after the last block.
+    pub fn first_bucket(&self) -> u64 {
+        FIRST_BLOCK + self.entries.div_ceil(self.block_entries.max(1))
+    }
+}
+
+/// A place in a run's order, and the entries that are loaded from there on.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Reader {
+    pub entries: VecDeque<Entry>,
+    next_block: u64,
+    /// Those loaded and not yet settled, with their first and last entries.
+    blocks: VecDeque<(Span, Entry, Entry)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    FindingHeader,
+    FindingFirstBlock,
+    Open,
+}
+
+/// What does not change as a run is read.
+#[derive(Debug)]
+pub(super) struct Layout {
+    pub lane: Lane,
+    pub header: Header,
+    stage: Stage,
+    /// It is from before a restart, which its transient messages have not survived.
+    recovered: bool,
+}
+
+impl Layout {
+    pub fn is_open(&self) -> bool {
+        self.stage == Stage::Open
+    }
+
+    pub fn is_read_through(&self, reader: &Reader) -> bool {
+        self.is_open() && reader.entries.is_empty() && reader.next_block >= self.header.first_bucket()
+    }
+
+    pub fn entries_of<'a>(&self, record: &'a store::Entry) -> impl Iterator<Item = Entry> + use<'a> {
+        let recovered = self.recovered;
+        Entry::decode_all(record.message.view().body).filter(move |entry| entry.is_durable() || !recovered)
+    }
+
+    /// Loads until `wanted` entries are at hand. If it must wait, it asks for all their blocks at once.
+    pub fn fill(&self, reader: &mut Reader, wanted: usize, store: &mut Store) {
+        if reader.entries.len() >= wanted || !self.is_open() {
+            return;
+        }
+        let written = self.header.first_bucket().min(store.end(self.lane));
+        while reader.entries.len() < wanted && reader.next_block < written {
+            match store.read(self.lane, reader.next_block) {
+                Read::Ready(record) => {
+                    let body = record.message.view().body;
+                    if let Some((first, last)) =
+                        Entry::decode_all(body).next().zip(Entry::decode_all(body).next_back())
+                    {
+                        reader.blocks.push_back((
+                            Span::one(record.position, body.len(), record.durable),
+                            first,
+                            last,
+                        ));
+                    }
+                    reader.entries.reserve_exact(body.len() / ENTRY_BYTES);
+                    reader.entries.extend(self.entries_of(&record));
+                }
+                // Only a listing can fall behind the settled blocks. The store reports damaged ones.
+                Read::End => {}
+                Read::Pending => {
+                    let blocks = (wanted - reader.entries.len()) as u64 / self.header.block_entries;
+                    for ahead in reader.next_block + 1..written.min(reader.next_block + blocks) {
+                        store.read(self.lane, ahead);
+                    }
+                    return;
+                }
+            }
+            reader.next_block += 1;
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Run {
+    pub layout: Layout,
+    pub head: Reader,
+}
+
+impl Run {
+    pub fn new(lane: Lane, header: Header) -> Self {
+        let head = Reader { next_block: FIRST_BLOCK, ..Reader::default() };
+        Self { layout: Layout { lane, header, stage: Stage::Open, recovered: false }, head }
+    }
+
+    pub fn recover(lane: Lane) -> Self {
+        let layout = Layout { lane, header: Header::default(), stage: Stage::FindingHeader, recovered: true };
+        Self { layout, head: Reader::default() }
+    }
+
+    pub fn len(&self) -> u64 {
+        let Header { entries, block_entries, .. } = self.layout.header;
+        let loaded = self.head.next_block.saturating_sub(FIRST_BLOCK) * block_entries;
+        entries.saturating_sub(loaded) + self.head.entries.len() as u64
+    }
+
+    pub fn fill(&mut self, wanted: usize, store: &mut Store) {
+        let layout = &mut self.layout;
+        if layout.stage == Stage::FindingHeader {
+            match store.read(layout.lane, 0) {
+                Read::Pending => return,
+                Read::Ready(record) => layout.header = Header::decode(record.message.view().body),
+                Read::End => {}
+            }
+            layout.stage = Stage::FindingFirstBlock;
+        }
+        if layout.stage == Stage::FindingFirstBlock {
+            self.head.next_block = match store.scan(layout.lane, FIRST_BLOCK) {
+                Read::Pending => return,
+                Read::Ready(record) => record.position,
+                Read::End => layout.header.first_bucket(),
+            };
+            layout.stage = Stage::Open;
+        }
+        layout.fill(&mut self.head, wanted, store);
+    }
+
+    /// Settles the blocks whose entries have all left and are not `held`. True if that was the last.
+    pub fn settle_blocks(&mut self, held: &BTreeSet<Entry>, store: &mut Store) -> bool {
+        while let Some(&(span, first, last)) = self.head.blocks.front()
+            && self.head.entries.front().is_none_or(|&next| last < next)
+            && held.range(first..=last).next().is_none()
+        {
+            store.settle(self.layout.lane, span);
+            self.head.blocks.pop_front();
+            self.head.entries.shrink_to(2 * self.head.entries.len());
+        }
+        self.head.blocks.is_empty() && self.layout.is_read_through(&self.head)
+    }
+}
