@@ -1,1 +1,104 @@
-fn main() {}
+//! A load generator for AMQP 0-9-1 brokers that checks what it measures. `docs/loadgen.md` is its manual.
+
+mod figures;
+mod interrupt;
+mod net;
+mod presets;
+mod run;
+mod workload;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::presets::Preset;
+use crate::workload::Workload;
+
+const DEFAULT_URL: &str = "amqp://guest:guest@127.0.0.1:5672";
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one workload on one broker
+    #[command(args_override_self = true)]
+    Run(Box<RunOptions>),
+    /// List the named workloads and their options
+    Workloads,
+}
+
+#[derive(Args)]
+struct RunOptions {
+    /// The broker: amqp://USER:PASSWORD@HOST:PORT/VHOST, or amqps://…?cacertfile=PATH
+    #[arg(long, env = "AMQP_URL", hide_env_values = true, default_value = DEFAULT_URL)]
+    url: String,
+    /// Start from a named workload; other options override its own
+    #[arg(long = "workload", value_name = "NAME", value_parser = presets::find)]
+    preset: Option<&'static Preset>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    workload: Workload,
+}
+
+/// A named workload's options go in front of the user's, which then replace them.
+fn parse_command() -> Command {
+    match Cli::parse().command {
+        Command::Run(options) if let Some(preset) = options.preset => {
+            let mut arguments: Vec<_> = std::env::args_os().collect();
+            arguments.splice(2..2, preset.options.split_whitespace().map(Into::into));
+            Cli::parse_from(arguments).command
+        }
+        command => command,
+    }
+}
+
+fn print(json: bool, report: &(impl serde::Serialize + std::fmt::Display)) -> Result<()> {
+    let text = if json { serde_json::to_string(report)? + "\n" } else { report.to_string() };
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
+}
+
+/// Tells whether all checks passed.
+fn execute(command: Command) -> Result<bool> {
+    interrupt::install()?;
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    let progress = ProgressBar::new_spinner()
+        .with_style(ProgressStyle::with_template("{spinner} {elapsed:>3} {prefix}{wide_msg}")?)
+        .with_finish(ProgressFinish::AndClear);
+    match command {
+        Command::Run(options) => {
+            let outcome = run::run(&options.url.parse()?, &options.workload, &progress)?;
+            progress.finish_and_clear();
+            print(options.json, &outcome)?;
+            Ok(outcome.passed)
+        }
+        Command::Workloads => {
+            for Preset { name, options } in presets::PRESETS {
+                writeln!(std::io::stdout(), "{name:<14}{options}")?;
+            }
+            Ok(true)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    match execute(parse_command()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(if interrupt::happened() { interrupt::EXIT_CODE } else { 2 })
+        }
+    }
+}

@@ -36,6 +36,18 @@ impl<'a> Publish<'a> {
         let &[bits] = reader.0 else { return None };
         Some(Self { exchange, routing_key, mandatory: bits & 1 != 0, immediate: bits & 2 != 0 })
     }
+
+    /// Appends a whole frame.
+    #[inline]
+    pub fn encode(&self, channel: u16, out: &mut Vec<u8>) {
+        let (exchange, routing_key) = (cut_short(self.exchange), cut_short(self.routing_key));
+        let mut start = frame_start::<13>(FrameKind::Method, channel, 9 + exchange.len() + routing_key.len());
+        start[7..11].copy_from_slice(&MethodId::BASIC_PUBLISH.to_bytes());
+        out.extend_from_slice(&start);
+        put_short_string(out, exchange);
+        put_short_string(out, routing_key);
+        out.extend_from_slice(&[u8::from(self.mandatory) | u8::from(self.immediate) << 1, FRAME_END]);
+    }
 }
 
 /// `basic.deliver`.
