@@ -10,6 +10,8 @@ mod change;
 mod decide;
 mod definition;
 mod exchange_arguments;
+#[cfg(test)]
+pub mod fixtures;
 pub mod limits;
 mod password;
 mod pattern;

@@ -253,6 +253,10 @@ impl Planner {
     }
 
     fn admit(&mut self, vhost: VhostId, user: Arc<str>, connection: ConnectionId) -> Result<(), Refusal> {
+        // A group of requests is planned a second time when the disk is full.
+        if self.admitted.contains_key(&connection) {
+            return Ok(());
+        }
         let reached =
             |count: Option<&u32>, limit: Option<u32>| limit.filter(|limit| count.unwrap_or(&0) >= limit);
         let found = self.topology.find_vhost(vhost)?;

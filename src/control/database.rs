@@ -1,0 +1,177 @@
+//! The topology's file: a redb database of records, and one header.
+
+use std::fs::{File, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use redb::{ReadableDatabase, ReadableTable, TableDefinition, TableError};
+
+use super::ControlError;
+use super::record::{Record, write_for};
+use crate::topology::Planner;
+
+const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
+/// One row: the format, then the fields of [`Header`].
+const HEADER: TableDefinition<(), (u32, u64, u64, i64)> = TableDefinition::new("header");
+const FORMAT: u32 = 1;
+
+/// The records are read once, at start.
+const CACHE_BYTES: usize = 512 * 1024;
+/// Ids are reserved this many at a time, so that a temporary queue needs no write to keep its id unique.
+const ID_RESERVATION: u64 = 1 << 24;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Header {
+    commits: u64,
+    /// No id at or above this has been given out.
+    id_limit: u64,
+    clock_offset_ms: i64,
+}
+
+type Writes = Vec<(Vec<u8>, Option<Record>)>;
+
+pub struct Database {
+    path: PathBuf,
+    /// redb must be reopened after a failed write.
+    open: Option<redb::Database>,
+    header: Header,
+}
+
+impl Database {
+    /// Opens or creates it, and loads all that it holds into `planner`.
+    pub fn open(path: &Path, planner: &mut Planner) -> Result<Self, ControlError> {
+        let database = Self { path: path.into(), open: None, header: Header::default() };
+        let (open, header) = database.connect()?;
+        if header.commits > 0 {
+            database.load(&open, planner)?;
+        }
+        planner.skip_ids(header.id_limit);
+        Ok(Self { open: Some(open), header, ..database })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.header.commits == 0
+    }
+
+    pub fn clock_offset_ms(&self) -> i64 {
+        self.header.clock_offset_ms
+    }
+
+    /// Whether [`Self::save`] would write.
+    pub fn is_behind(&self, planner: &Planner) -> bool {
+        self.lacks_ids(planner) || planner.pending().iter().any(|step| write_for(step).is_some())
+    }
+
+    /// Syncs what is durable among the planner's pending changes, if anything is.
+    pub fn save(&mut self, planner: &Planner) -> Result<(), ControlError> {
+        if !self.is_new() && !self.is_behind(planner) {
+            return Ok(());
+        }
+        let writes = planner.pending().iter().filter_map(write_for).collect();
+        self.commit(writes, Header { id_limit: planner.next_id() + ID_RESERVATION, ..self.header })
+    }
+
+    pub fn save_clock_offset(&mut self, clock_offset_ms: i64) -> Result<(), ControlError> {
+        self.commit(Vec::new(), Header { clock_offset_ms, ..self.header })
+    }
+
+    fn lacks_ids(&self, planner: &Planner) -> bool {
+        !planner.pending().is_empty() && planner.next_id() > self.header.id_limit
+    }
+
+    fn commit(&mut self, writes: Writes, mut header: Header) -> Result<(), ControlError> {
+        let open = match self.open.take() {
+            Some(open) => open,
+            None => match self.connect()? {
+                (open, found) if found == self.header => open,
+                _ => return Err(self.unreadable("a change that was refused for lack of space took effect")),
+            },
+        };
+        header.commits += 1;
+        write(&open, &writes, header).map_err(|cause| self.failed(cause))?;
+        (self.open, self.header) = (Some(open), header);
+        Ok(())
+    }
+
+    fn connect(&self) -> Result<(redb::Database, Header), ControlError> {
+        let attempt = || -> Result<_, redb::Error> {
+            // redb would create it readable by all, and it holds password hashes.
+            OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&self.path)?;
+            let open = redb::Builder::new().set_cache_size(CACHE_BYTES).create(&self.path)?;
+            let row = match open.begin_read()?.open_table(HEADER) {
+                Err(TableError::TableDoesNotExist(_)) => None,
+                table => table?.get(())?.map(|row| row.value()),
+            };
+            if row.is_none() {
+                File::open(self.path.with_file_name("."))?.sync_all()?;
+            }
+            Ok((open, row))
+        };
+        match attempt().map_err(|cause| self.failed(cause))? {
+            (open, None) => Ok((open, Header::default())),
+            (open, Some((FORMAT, commits, id_limit, clock_offset_ms))) => {
+                Ok((open, Header { commits, id_limit, clock_offset_ms }))
+            }
+            (_, Some((format, ..))) => Err(self.unreadable(format!("its format is {format}, not {FORMAT}"))),
+        }
+    }
+
+    fn load(&self, open: &redb::Database, planner: &mut Planner) -> Result<(), ControlError> {
+        let mut first_bad_key = || -> Result<_, redb::Error> {
+            for row in open.begin_read()?.open_table(RECORDS)?.iter()? {
+                let (key, value) = row?;
+                let record = postcard::from_bytes::<Record>(value.value()).ok();
+                let change = record.and_then(|record| record.into_change(planner.topology()));
+                if !change.is_some_and(|change| planner.restore(change)) {
+                    return Ok(Some(key.value().escape_ascii().to_string()));
+                }
+            }
+            Ok(None)
+        };
+        match first_bad_key().map_err(|cause| self.failed(cause))? {
+            Some(key) => Err(self.unreadable(format!("the record {key} makes no sense"))),
+            None => Ok(()),
+        }
+    }
+
+    fn failed(&self, cause: redb::Error) -> ControlError {
+        ControlError::Database { path: self.path.clone(), cause: Box::new(cause) }
+    }
+
+    fn unreadable(&self, cause: impl Into<String>) -> ControlError {
+        ControlError::Unreadable { path: self.path.clone(), cause: cause.into() }
+    }
+}
+
+fn write(open: &redb::Database, writes: &Writes, header: Header) -> Result<(), redb::Error> {
+    let mut transaction = open.begin_write()?;
+    // Otherwise the first start after a kill walks the whole file.
+    transaction.set_quick_repair(true);
+    let row = (FORMAT, header.commits, header.id_limit, header.clock_offset_ms);
+    transaction.open_table(HEADER)?.insert((), row)?;
+    let mut records = transaction.open_table(RECORDS)?;
+    for (key, record) in writes {
+        match record {
+            Some(record) => {
+                records.insert(&key[..], &postcard::to_stdvec(record).expect("records encode")[..])?
+            }
+            None => records.remove(&key[..])?,
+        };
+    }
+    drop(records);
+    Ok(transaction.commit()?)
+}
+
+impl ControlError {
+    /// A full disk refuses one change. Any other failure to store stops the broker.
+    pub(super) fn is_full_disk(&self) -> bool {
+        let Self::Database { cause, .. } = self else { return false };
+        matches!(&**cause, redb::Error::Io(error)
+            if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
+    }
+}

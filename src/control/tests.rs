@@ -1,0 +1,203 @@
+use std::sync::mpsc;
+use std::task::{Wake, Waker};
+
+use futures_lite::future::block_on;
+
+use super::*;
+use crate::amqp::Value;
+use crate::engine::{Notice, ReplyTo};
+use crate::message::ConnectionId;
+use crate::topology::fixtures::{bind, declare_exchange, declare_queue, everything, policy, table};
+use crate::topology::{Change, FirstStart, PolicyClass, Reply, Request, VhostDetails, VhostId};
+
+const CHANNEL: ReplyTo =
+    ReplyTo { connection: ConnectionId { shard: 1, slot: 0, serial: 0 }, number: 1, epoch: 0 };
+
+struct Bell(mpsc::Sender<()>);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.send(());
+    }
+}
+
+/// A running control thread, seen from shard 1 of 2.
+struct Bench {
+    handle: Handle,
+    mailboxes: Mailboxes<Envelope>,
+    bell: mpsc::Receiver<()>,
+    vhost: VhostId,
+}
+
+fn open(folder: &Path) -> Control {
+    let mut control = Control::open(&folder.join("topology.redb"), 2, Defaults::default()).unwrap();
+    let set_up = |planner: &mut Planner, first| match first {
+        true => planner.first_start(&FirstStart::default()).map(drop),
+        false => Ok(()),
+    };
+    control.set_up(set_up).unwrap();
+    control
+}
+
+impl Bench {
+    fn start(folder: &Path, limits: Limits) -> Self {
+        let control = open(folder);
+        let vhost = control.topology().vhost("/").unwrap().id;
+        let mailboxes = Mailboxes::new(2);
+        let (ring, bell) = mpsc::channel();
+        mailboxes.attach(1, Waker::from(Arc::new(Bell(ring))));
+        Self { handle: control.start(mailboxes.clone(), limits).unwrap(), mailboxes, bell, vhost }
+    }
+
+    fn mail_until(&self, last: impl Fn(&Envelope) -> bool) -> Vec<Envelope> {
+        let mut mail = Vec::new();
+        while !mail.last().is_some_and(&last) {
+            self.bell.recv().unwrap();
+            let mut more = Vec::new();
+            self.mailboxes.take(1, &mut more);
+            mail.append(&mut more);
+        }
+        mail
+    }
+
+    fn ask(&self, request: Request) -> Vec<Envelope> {
+        self.handle.notify(Notice::Request(request, Some(CHANNEL)));
+        self.mail_until(|envelope| matches!(envelope, Envelope::Reply(..)))
+    }
+}
+
+fn no_alarms() -> Limits {
+    Limits { memory: MemoryLimit::Bytes(u64::MAX), disk_free: Some(MemoryLimit::Bytes(0)) }
+}
+
+fn transient_queue(vhost: VhostId) -> Request {
+    let mut request = declare_queue(vhost, "", &[]);
+    if let Request::DeclareQueue { durable, .. } = &mut request {
+        *durable = false;
+    }
+    request
+}
+
+/// A copy of the file as it is now: what a kill would leave.
+fn after_kill(folder: &Path) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    std::fs::copy(folder.join("topology.redb"), copy.path().join("topology.redb")).unwrap();
+    copy
+}
+
+#[test]
+fn a_change_is_stored_and_announced_before_its_reply() {
+    let folder = tempfile::tempdir().unwrap();
+    let bench = Bench::start(folder.path(), no_alarms());
+    let mail = bench.ask(declare_queue(bench.vhost, "orders", &[]));
+    let [Envelope::Changes(changes), Envelope::Reply(_, Ok(Reply::Queue { id, created: true, .. }))] =
+        &mail[..]
+    else {
+        panic!("expected the change, then the reply");
+    };
+    assert!(matches!(&changes[..], [Change::PutQueue(queue)] if queue.id == *id));
+    assert_eq!(
+        open(after_kill(folder.path()).path()).topology().queue(bench.vhost, "orders").unwrap().id,
+        *id
+    );
+}
+
+#[test]
+fn every_kind_of_object_comes_back_as_it_was() {
+    let folder = tempfile::tempdir().unwrap();
+    let bench = Bench::start(folder.path(), no_alarms());
+    let build = |planner: &mut Planner| -> Result<_, Refusal> {
+        let details =
+            VhostDetails { description: Some("d".into()), max_queues: Some(Some(9)), ..Default::default() };
+        let vhost = planner.put_vhost("shop", details)?;
+        planner.put_permission(vhost, "guest", ["^a", "", "(?!b)"])?;
+        planner.put_topic_permission(vhost, "guest", "amq.topic", ["^{username}", ".*"])?;
+        planner.put_parameter("cluster_name", "\"shop\"")?;
+        planner.plan(&declare_exchange(
+            vhost,
+            "later",
+            "x-delayed-message",
+            &[("x-delayed-type", "topic".into())],
+        ))?;
+        planner.plan(&declare_queue(vhost, "q", &[("x-queue-type", "quorum".into())]))?;
+        planner.plan(&declare_queue(vhost, "gone", &[]))?;
+        for (destination, to_exchange) in [("q", false), ("gone", false), ("amq.fanout", true)] {
+            planner.plan(&Request::Bind(bind(vhost, "later", destination, to_exchange, "a.#")))?;
+        }
+        let id = |planner: &Planner, name| planner.topology().queue(vhost, name).unwrap().id;
+        planner.plan(&Request::DeleteQueue { id: id(planner, "gone") })?;
+        planner.set_queue_arguments(id(planner, "q"), &table(&[("x-max-length", Value::I8(3))]))?;
+        planner.put_policies(vec![
+            policy(vhost, PolicyClass::User, "p", 1, &[("alternate-exchange", "ae".into())]),
+            policy(vhost, PolicyClass::Operator, "p", 0, &[("message-ttl", 5.into())]),
+        ])?;
+        Ok(everything(planner.topology()))
+    };
+    let before = block_on(bench.handle.change(build)).unwrap();
+    bench.ask(transient_queue(bench.vhost));
+    assert_eq!(everything(open(after_kill(folder.path()).path()).topology()), before);
+    bench.handle.stop();
+    assert_eq!(everything(open(folder.path()).topology()), before);
+}
+
+#[test]
+fn temporary_queues_write_nothing_and_their_ids_are_never_reused() {
+    let mut folder = tempfile::tempdir().unwrap();
+    let mut ids = Vec::new();
+    for _ in 0..3 {
+        let bench = Bench::start(folder.path(), no_alarms());
+        let mut declare = || match bench.ask(transient_queue(bench.vhost)).pop() {
+            Some(Envelope::Reply(_, Ok(Reply::Queue { id, .. }))) => ids.push(id),
+            _ => panic!("expected a queue"),
+        };
+        declare();
+        let contents = || std::fs::read(folder.path().join("topology.redb")).unwrap();
+        let before = contents();
+        (0..10).for_each(|_| declare());
+        assert!(contents() == before);
+        folder = after_kill(folder.path());
+    }
+    assert!(ids.is_sorted_by(|earlier, later| earlier < later));
+}
+
+#[test]
+fn a_deleted_guest_stays_deleted_and_a_failed_first_start_is_not_counted() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut control = Control::open(&folder.path().join("topology.redb"), 2, Defaults::default()).unwrap();
+    assert!(control.set_up(|_, _| Err(Refusal::precondition("bad definitions"))).is_err());
+    drop(control);
+    let mut control = open(folder.path());
+    control.set_up(|planner, _| planner.delete_user("guest")).unwrap();
+    drop(control);
+    assert_eq!(open(folder.path()).topology().users().len(), 0);
+}
+
+#[test]
+fn failed_work_changes_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let bench = Bench::start(folder.path(), no_alarms());
+    let work =
+        |planner: &mut Planner| planner.delete_user("guest").and_then(|()| planner.delete_user("nobody"));
+    assert!(block_on(bench.handle.change(work)).is_err());
+    assert!(block_on(bench.handle.topology()).user("guest").is_some());
+    assert_eq!(bench.ask(Request::ConnectionGone(CHANNEL.connection)).len(), 1);
+}
+
+#[test]
+fn low_resources_are_announced_with_their_cause() {
+    let (none, all) = (MemoryLimit::Bytes(0), MemoryLimit::Bytes(u64::MAX));
+    for (memory, disk_free, cause) in [(none, none, "low on memory"), (all, all, "low on disk")] {
+        let folder = tempfile::tempdir().unwrap();
+        let bench = Bench::start(folder.path(), Limits { memory, disk_free: Some(disk_free) });
+        assert!(matches!(&bench.mail_until(|_| true)[0], Envelope::Alarm(Some(given)) if &**given == cause));
+        bench.handle.stop();
+    }
+}
+
+#[test]
+fn the_clock_goes_on_from_its_saved_offset() {
+    let folder = tempfile::tempdir().unwrap();
+    open(folder.path()).database.save_clock_offset(-3_600_000).unwrap();
+    let now = open(folder.path()).clock().now();
+    assert_eq!((now.wall_ms - now.clock_ms + 30_000) / 60_000, 60);
+}
