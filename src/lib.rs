@@ -1,6 +1,8 @@
 //! Leveret, an AMQP 0-9-1 message broker. `docs/architecture.md` says how the parts fit.
 
 pub mod amqp;
+pub mod client;
+pub mod engine;
 pub mod message;
 pub mod queue;
 pub mod routing;

@@ -5,7 +5,10 @@
 
 use std::ops::BitOr;
 
+use smallvec::SmallVec;
+
 use super::Block;
+use crate::amqp::Properties;
 
 const PREFIX_BYTES: usize = 8;
 
@@ -70,6 +73,14 @@ impl<'a> View<'a> {
         let (key, rest) = rest.split_at_checked(key.into())?;
         let (properties, body) = rest.split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize)?;
         Some(Self { exchange, key, properties, body, flags: Flags(flags), priority })
+    }
+
+    /// The routing key, then those that the `CC` and `BCC` headers add.
+    pub fn routing_keys(&self, properties: &Properties<'a>) -> SmallVec<[&'a [u8]; 4]> {
+        let headers = ["CC", "BCC"].into_iter().filter(|_| !self.flags.contains(Flags::KEY_REPLACED));
+        let copies =
+            headers.filter_map(|name| properties.header(name)?.as_array()).flat_map(|keys| keys.iter());
+        [self.key].into_iter().chain(copies.filter_map(|key| key.as_bytes())).collect()
     }
 
     #[inline]

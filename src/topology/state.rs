@@ -372,6 +372,10 @@ impl Topology {
         format!("{what} '{name}' in vhost '{}'", self.vhost_name(vhost))
     }
 
+    pub fn describe_queue(&self, queue: &QueueDefinition) -> String {
+        self.describe("queue", queue.vhost, &queue.name)
+    }
+
     pub fn find_vhost(&self, id: VhostId) -> Result<&Vhost, Refusal> {
         self.vhost_by_id(id).ok_or_else(|| Refusal::not_found("the vhost has been deleted"))
     }

@@ -1,0 +1,327 @@
+//! Starting and stopping consumers, and `basic.get`.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use super::Context;
+use super::channel::{Channel, Waiting};
+use super::reply_to::PSEUDO_QUEUE;
+use super::session::Session;
+use crate::amqp::{FieldTable, Method, Refusal, ReplyCode, Table, Value};
+use crate::message::{Now, QueueId};
+use crate::queue::{
+    ConsumerSlot, MAX_UNACKNOWLEDGED, Operation, Pace, Reading, SourceSlot, Start, Subscription,
+};
+use crate::topology::{Access, QueueDefinition, QueueKind, parse_max_age};
+
+const MAX_CONSUMERS: usize = 65_536;
+
+/// Where deliveries come from: a consumer, or one `basic.get`. It lasts until the last of them is settled.
+pub(super) struct Source {
+    pub queue: QueueId,
+    pub shard: u16,
+    pub kind: QueueKind,
+    /// Its index at the queue, while it is there.
+    pub consumer: Option<ConsumerSlot>,
+    /// `None` for a get.
+    pub tag: Option<Arc<str>>,
+    pub no_ack: bool,
+    pub exclusive: bool,
+    pub arguments: FieldTable,
+    pub pace: Pace,
+    pub timeout_ms: u64,
+    pub phase: Phase,
+    pub held: u32,
+    /// Its part of the channel-wide prefetch that is lent out, and its grants that have not ended.
+    pub lent: u32,
+    pub grants: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    Running,
+    Halting,
+    Halted,
+    Retired,
+}
+
+impl Source {
+    fn new(queue: &QueueDefinition, no_ack: bool, context: &Context) -> Self {
+        let timeout_ms = queue.settings.consumer_timeout_ms.or(context.settings.consumer_timeout_ms);
+        Self {
+            queue: queue.id,
+            shard: context.post.shard_of(queue.id),
+            kind: queue.kind,
+            consumer: None,
+            tag: None,
+            no_ack,
+            exclusive: false,
+            arguments: FieldTable::default(),
+            pace: Pace::default(),
+            timeout_ms: timeout_ms.unwrap_or(u64::MAX),
+            phase: Phase::Running,
+            held: 0,
+            lent: 0,
+            grants: 0,
+        }
+    }
+
+    #[inline]
+    pub fn takes_prefetch(&self) -> bool {
+        self.tag.is_some() && !self.no_ack
+    }
+
+    pub fn can_be_metered(&self) -> bool {
+        self.kind == QueueKind::Classic
+    }
+}
+
+fn read_start(value: Value, now: Now) -> Option<Start> {
+    let ago = |age_ms: u64| Start::Since { clock_ms: now.clock_ms.saturating_sub(age_ms) };
+    match (value, value.as_str()) {
+        (Value::Timestamp(seconds), _) => {
+            let clock_ms =
+                seconds.saturating_mul(1000).saturating_add(now.clock_ms).saturating_sub(now.wall_ms);
+            Some(Start::Since { clock_ms })
+        }
+        (_, Some("first")) => Some(Start::Offset(0)),
+        (_, Some("last")) => Some(Start::Last),
+        (_, Some("next")) => Some(Start::Next),
+        (_, Some(interval)) => parse_max_age(interval).map(ago),
+        _ => Some(Start::Offset(value.as_integer()?.try_into().ok()?)),
+    }
+}
+
+fn read_filter(value: Value) -> Option<Vec<Vec<u8>>> {
+    match value.as_array() {
+        Some(values) => values.iter().map(|value| Some(value.as_bytes()?.to_vec())).collect(),
+        None => Some(vec![value.as_bytes()?.to_vec()]),
+    }
+}
+
+/// A consumer's arguments, each refused by name if it cannot be read.
+struct Arguments<'a>(Table<'a>, &'a str);
+
+impl<'a> Arguments<'a> {
+    fn read<T>(&self, name: &str, parse: impl FnOnce(Value<'a>) -> Option<T>) -> Result<Option<T>, Refusal> {
+        let invalid = |value: Value| {
+            let (queue, kind) = (self.1, value.type_name());
+            Refusal::precondition(format!("invalid arg '{name}' for {queue}: unacceptable {kind}"))
+        };
+        self.0.get(name).map(|value| parse(value).ok_or_else(|| invalid(value))).transpose()
+    }
+
+    fn reading(&self, now: Now) -> Result<Reading, Refusal> {
+        Ok(Reading {
+            start: self.read("x-stream-offset", |value| read_start(value, now))?.unwrap_or(Start::Next),
+            filter: self.read("x-stream-filter", read_filter)?.unwrap_or_default(),
+            match_unfiltered: self
+                .read("x-stream-match-unfiltered", |value| value.as_bool())?
+                .unwrap_or(false),
+        })
+    }
+}
+
+impl Channel {
+    pub fn get(
+        &mut self,
+        name: &str,
+        no_ack: bool,
+        session: &mut Session,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
+        let queue = self.find_queue(name, Access::Read, session, context)?;
+        let described = || context.topology.describe_queue(queue);
+        if queue.kind == QueueKind::Stream {
+            let text = format!("{} does not support basic.get", described());
+            return Err(Refusal::new(ReplyCode::NotImplemented, text));
+        }
+        if queue.kind == QueueKind::Quorum && queue.settings.single_active_consumer {
+            let text =
+                format!("cannot obtain access to locked {}: it has a single active consumer", described());
+            return Err(Refusal::new(ReplyCode::ResourceLocked, text));
+        }
+        if self.held.len() >= MAX_UNACKNOWLEDGED as usize {
+            return Err(Refusal::precondition(format!(
+                "the channel holds {MAX_UNACKNOWLEDGED} unacknowledged messages"
+            )));
+        }
+        let source = self.sources.insert(Source::new(queue, no_ack, context)) as SourceSlot;
+        self.waiting = Some(Waiting::Get { name: queue.name.clone(), source });
+        context.post.operate(self.id, queue.id, Operation::Get);
+        Ok(())
+    }
+
+    pub fn consume(
+        &mut self,
+        method: Method,
+        session: &mut Session,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
+        // RabbitMQ ignores `no_local` too.
+        let Method::BasicConsume { queue: name, consumer_tag, no_ack, exclusive, no_wait, arguments, .. } =
+            method
+        else {
+            return Ok(());
+        };
+        let tag = self.new_tag(consumer_tag)?;
+        if name == PSEUDO_QUEUE {
+            return self.consume_replies(tag, no_ack, no_wait, session, context);
+        }
+        let queue = self.find_queue(name, Access::Read, session, context)?;
+        let described = context.topology.describe_queue(queue);
+        let mut source =
+            Source { exclusive, arguments: arguments.into(), ..Source::new(queue, no_ack, context) };
+        source.pace.prefetch = if no_ack { 0 } else { self.prefetch.per_consumer };
+        source.pace.metered = self.prefetch.channel_wide > 0;
+
+        let arguments = Arguments(arguments, &described);
+        let priority = arguments.read("x-priority", |value| value.as_integer())?.unwrap_or(0);
+        let timeout_ms = arguments.read("x-consumer-timeout", |value| value.as_integer()?.try_into().ok())?;
+        source.timeout_ms = timeout_ms.unwrap_or(source.timeout_ms);
+        let reading =
+            (queue.kind == QueueKind::Stream).then(|| arguments.reading(context.now)).transpose()?;
+        check_supported(&source, &arguments)?;
+        if exclusive && queue.settings.single_active_consumer {
+            return Err(Refusal::access(format!("{described} in exclusive use")));
+        }
+
+        session.flow.consumes_from(source.shard);
+        let pace = source.pace;
+        let slot = self.sources.insert(Source { tag: Some(tag), ..source }) as SourceSlot;
+        let subscription = Subscription { source: slot, pace, priority, exclusive, reading };
+        context.post.operate(self.id, queue.id, Operation::Consume(Box::new(subscription)));
+        self.waiting = Some(Waiting::Consume { name: queue.name.clone(), source: slot, no_wait });
+        Ok(())
+    }
+
+    fn new_tag(&self, asked: &str) -> Result<Arc<str>, Refusal> {
+        let refuse = |text| Err(Refusal::new(ReplyCode::NotAllowed, text));
+        if self.consumer_tags.contains_key(asked) || self.is_reply_tag(asked) {
+            refuse(format!("attempt to reuse consumer tag '{asked}'"))
+        } else if self.consumer_tags.len() >= MAX_CONSUMERS {
+            refuse(format!("reached maximum ({MAX_CONSUMERS}) of consumers per channel"))
+        } else if asked.is_empty() {
+            Ok(format!("amq.ctag-{}", URL_SAFE_NO_PAD.encode(fastrand::u128(..).to_le_bytes())).into())
+        } else {
+            Ok(asked.into())
+        }
+    }
+
+    pub fn consuming(
+        &mut self,
+        slot: SourceSlot,
+        consumer: ConsumerSlot,
+        no_wait: bool,
+        session: &mut Session,
+        context: &mut Context,
+    ) {
+        let source = &mut self.sources[slot as usize];
+        source.consumer = Some(consumer);
+        let tag = source.tag.clone().unwrap_or_default();
+        self.reply(no_wait, Method::BasicConsumeOk { consumer_tag: &tag }, session);
+        self.consumer_tags.insert(tag, slot);
+        if session.muted || !self.is_open() {
+            self.halt(slot, context);
+        }
+    }
+
+    pub fn cancel(&mut self, tag: &str, no_wait: bool, session: &mut Session, context: &mut Context) {
+        if let Some(&slot) = self.consumer_tags.get(tag) {
+            self.halt(slot, context);
+            self.waiting = Some(Waiting::Cancel { source: slot, no_wait });
+            return;
+        }
+        if self.is_reply_tag(tag) {
+            self.reply_consumer = None;
+        }
+        self.reply(no_wait, Method::BasicCancelOk { consumer_tag: tag }, session);
+    }
+
+    pub fn halt(&mut self, slot: SourceSlot, context: &mut Context) {
+        self.settlements.flush(self.id, context);
+        let source = &mut self.sources[slot as usize];
+        if let (Phase::Running, Some(consumer)) = (source.phase, source.consumer) {
+            source.phase = Phase::Halting;
+            self.halting += 1;
+            self.prefetch.wanting.retain(|&(other, _)| other != slot);
+            context.post.operate(self.id, source.queue, Operation::Halt { consumer, source: slot });
+        }
+    }
+
+    /// All that the queue sent to this consumer has arrived.
+    pub fn halted(&mut self, slot: SourceSlot, session: &mut Session, context: &mut Context) {
+        self.halting -= 1;
+        self.sources[slot as usize].phase = Phase::Halted;
+        if let Some(Waiting::Cancel { no_wait, .. }) = self
+            .waiting
+            .take_if(|waiting| matches!(waiting, Waiting::Cancel { source, .. } if *source == slot))
+        {
+            let tag = self.retire(slot, context);
+            self.reply(no_wait, Method::BasicCancelOk { consumer_tag: &tag }, session);
+        }
+    }
+
+    pub fn queue_deleted(
+        &mut self,
+        slot: SourceSlot,
+        queue: QueueId,
+        session: &mut Session,
+        context: &mut Context,
+    ) {
+        // One that is halting hears that it has halted, and one that is retired may have left its slot.
+        let is_running = |source: &Source| source.phase == Phase::Running && source.consumer.is_some();
+        if self.sources.get(slot as usize).is_some_and(|source| is_running(source) && source.queue == queue) {
+            self.prefetch.wanting.retain(|&(other, _)| other != slot);
+            let tag = self.retire(slot, context);
+            if session.capabilities.consumer_cancel {
+                self.send(Method::BasicCancel { consumer_tag: &tag, no_wait: true }, session);
+            }
+        }
+    }
+
+    /// Takes a consumer off its queue, or ends a get, and gives its tag.
+    pub fn retire(&mut self, slot: SourceSlot, context: &mut Context) -> Arc<str> {
+        self.settlements.flush(self.id, context);
+        let source = &mut self.sources[slot as usize];
+        source.phase = Phase::Retired;
+        let tag = source.tag.clone().unwrap_or_default();
+        if let Some(consumer) = source.consumer.take() {
+            self.consumer_tags.remove(&tag);
+            context.post.operate(self.id, source.queue, Operation::Cancel { consumer });
+        }
+        self.drop_if_unused(slot);
+        tag
+    }
+
+    #[inline]
+    pub fn drop_if_unused(&mut self, slot: SourceSlot) {
+        let source = &self.sources[slot as usize];
+        if source.phase == Phase::Retired && source.held == 0 && source.grants == 0 {
+            self.sources.remove(slot as usize);
+        }
+    }
+}
+
+/// Refuses what RabbitMQ does not do on this type of queue.
+fn check_supported(source: &Source, arguments: &Arguments) -> Result<(), Refusal> {
+    let Arguments(table, queue) = arguments;
+    let not_implemented = |text| Err(Refusal::new(ReplyCode::NotImplemented, text));
+    match source.kind {
+        _ if source.pace.metered && !source.can_be_metered() => {
+            not_implemented(format!("{queue} does not support global qos"))
+        }
+        QueueKind::Stream if source.no_ack => {
+            not_implemented(format!("automatic acknowledgement not supported by stream {queue}"))
+        }
+        QueueKind::Stream if source.pace.prefetch == 0 => {
+            Err(Refusal::precondition(format!("consumer prefetch count is not set for stream {queue}")))
+        }
+        QueueKind::Classic | QueueKind::Quorum if table.get("x-stream-offset").is_some() => Err(
+            Refusal::precondition(format!("invalid arg 'x-stream-offset' for {queue}: it is not a stream")),
+        ),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,99 @@
+//! Writes deliveries to the client.
+
+use super::Context;
+use super::channel::Channel;
+use super::held::Held;
+use super::session::Session;
+use crate::amqp::{self, Properties, TableWriter, Value};
+use crate::message::{Flags, View};
+use crate::queue::{Delivery, SourceSlot, Verdict};
+use crate::topology::QueueKind;
+
+/// A header that the broker adds as it delivers.
+type Added = (&'static str, u64);
+
+impl Channel {
+    /// `remaining` is given for the answer to a get.
+    #[inline]
+    pub fn deliver(
+        &mut self,
+        slot: SourceSlot,
+        delivery: &Delivery,
+        view: &View,
+        remaining: Option<u32>,
+        session: &mut Session,
+        context: &mut Context,
+    ) {
+        let &Delivery { position, returns, lane, durable, redelivered, .. } = delivery;
+        let (number, reachable) = (self.id.number, self.is_open() && !session.muted);
+        let source = &mut self.sources[slot as usize];
+        self.last_tag += 1;
+        let (tag, body_bytes) = (self.last_tag, view.body.len() as u32);
+        let deadline_ms = context.now.clock_ms.saturating_add(source.timeout_ms);
+        let held = Held { tag, position, deadline_ms, body_bytes, source: slot, lane, durable };
+
+        if source.no_ack && reachable {
+            self.settlements.add(self.id, source, &held, Verdict::Taken, context);
+        } else {
+            source.held += 1;
+            self.prefetch.unacknowledged += u32::from(source.takes_prefetch());
+            if source.lent > 0 {
+                source.lent -= 1;
+                self.prefetch.lent -= 1;
+            }
+            if reachable {
+                self.held.push(held);
+                session.consumer_deadline_ms = session.consumer_deadline_ms.min(deadline_ms);
+            } else {
+                self.unsent.push_back((held, redelivered));
+            }
+        }
+        if !reachable {
+            return;
+        }
+
+        let out = session.output.buffer();
+        if let Some(remaining) = remaining {
+            amqp::write_get_ok(out, number, tag, redelivered, view.exchange, view.key, remaining);
+        } else {
+            let consumer_tag = source.tag.as_deref().unwrap_or_default().as_bytes();
+            amqp::write_deliver(out, number, consumer_tag, tag, redelivered, view.exchange, view.key);
+            session.flow.delivered(source.shard, delivery.message.flat_len());
+        }
+        let added = match source.kind {
+            QueueKind::Stream => Some(("x-stream-offset", position)),
+            _ => (returns > 0).then_some(("x-delivery-count", returns.into())),
+        };
+        self.counters.delivered += 1;
+        self.counters.redelivered += u64::from(redelivered);
+        self.write_content(view, added, session);
+    }
+
+    #[inline]
+    pub fn write_content(&self, view: &View, added: Option<Added>, session: &mut Session) {
+        let (out, frame_max) = (session.output.buffer(), session.frame_max);
+        if added.is_none() && !view.flags.contains(Flags::BLIND_COPIES) {
+            amqp::write_content(out, self.id.number, view.properties, view.body, frame_max);
+        } else {
+            amqp::write_content(out, self.id.number, &rewrite(view.properties, added), view.body, frame_max);
+        }
+    }
+}
+
+/// The properties without `BCC`, and with the added header.
+fn rewrite(properties: &[u8], added: Option<Added>) -> Vec<u8> {
+    let room = properties.len() + 32;
+    let (mut entries, mut rewritten) = (Vec::with_capacity(room), Vec::with_capacity(room));
+    let properties = Properties::decode_trusted(properties);
+    let mut headers = TableWriter::new(&mut entries);
+    for (name, value) in properties.headers.unwrap_or_default().iter() {
+        if name != b"BCC" && added.is_none_or(|(replaced, _)| name != replaced.as_bytes()) {
+            headers.insert(name, value);
+        }
+    }
+    if let Some((name, number)) = added {
+        headers.insert(name, Value::I64(number as i64));
+    }
+    Properties { headers: Some(headers.finish()), ..properties }.encode(&mut rewritten);
+    rewritten
+}

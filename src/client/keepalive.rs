@@ -1,0 +1,90 @@
+//! A connection's timers: the handshake, heartbeats, the close, and consumers that never acknowledge.
+
+use super::Context;
+use super::channel::Ending;
+use super::connection::{Connection, Phase};
+use super::session::Fault;
+use crate::amqp::{self, MethodId};
+use crate::message::Now;
+
+/// A peer is dead after two whole heartbeats of silence.
+const SILENT_HALVES: u8 = 4;
+/// Each check walks all that the connection holds, so they are at least this far apart.
+const CONSUMER_CHECK_MS: u64 = 100;
+
+/// The byte counts when half a heartbeat last ended.
+#[derive(Default)]
+pub(super) struct Pulse {
+    received_bytes: u64,
+    sent_bytes: u64,
+    silent_halves: u8,
+}
+
+impl Connection {
+    /// When it next needs [`Connection::tick`].
+    #[inline]
+    pub fn deadline(&self) -> Option<u64> {
+        Some(self.deadline_ms.min(self.session.consumer_deadline_ms)).filter(|&deadline| deadline != u64::MAX)
+    }
+
+    pub(super) fn schedule_pulse(&mut self, now: Now) {
+        let half_ms = u64::from(self.heartbeat_seconds) * 500;
+        self.deadline_ms = if half_ms == 0 { u64::MAX } else { now.clock_ms + half_ms };
+    }
+
+    pub fn tick(&mut self, context: &mut Context) {
+        if self.session.consumer_deadline_ms <= context.now.clock_ms {
+            self.time_out_consumers(context);
+        }
+        if self.deadline_ms <= context.now.clock_ms {
+            self.deadline_ms = u64::MAX;
+            match self.phase {
+                Phase::Running => self.beat(context),
+                Phase::LoginChecked(_) => {
+                    self.deadline_ms = context.now.clock_ms + context.settings.handshake_timeout_ms;
+                    self.answer_login(context);
+                }
+                _ => self.give_up(context),
+            }
+        }
+        self.resume(context);
+    }
+
+    fn give_up(&mut self, context: &mut Context) {
+        self.session.output.clear();
+        self.hang_up(context);
+    }
+
+    fn beat(&mut self, context: &mut Context) {
+        // A client that the broker holds back cannot be heard. One that leaves its replies unread is to blame.
+        let is_held_back = self.is_stalled && !self.session.flow.is_overrun(self.output().len());
+        let is_silent = self.pulse.received_bytes == self.received_bytes && !is_held_back;
+        let is_reading = self.is_stalled && self.pulse.sent_bytes != self.sent_bytes;
+        let silent_halves = if is_silent && !is_reading { self.pulse.silent_halves + 1 } else { 0 };
+        if silent_halves >= SILENT_HALVES {
+            tracing::warn!(peer = %self.peer.remote, timeout_seconds = self.heartbeat_seconds, "missed heartbeats");
+            return self.give_up(context);
+        }
+        let mut sent_bytes = self.sent_bytes;
+        if self.pulse.sent_bytes >= sent_bytes && self.output().is_empty() {
+            amqp::write_heartbeat(self.session.output.buffer());
+            sent_bytes += self.output().len() as u64;
+        }
+        self.pulse = Pulse { received_bytes: self.received_bytes, sent_bytes, silent_halves };
+        self.schedule_pulse(context.now);
+    }
+
+    fn time_out_consumers(&mut self, context: &mut Context) {
+        let (now_ms, mut earliest) = (context.now.clock_ms, u64::MAX);
+        for channel in self.channels.values_mut().filter(|channel| channel.is_open()) {
+            let Some(refusal) = channel.timeout_refusal(now_ms) else {
+                earliest = earliest.min(channel.consumer_deadline());
+                continue;
+            };
+            tracing::warn!(peer = %self.peer.remote, error = ?refusal.text, "a consumer timed out");
+            channel.end(Ending::Failed(Fault::new(refusal, MethodId::default())), &mut self.session, context);
+        }
+        self.session.consumer_deadline_ms = earliest.max(now_ms + CONSUMER_CHECK_MS);
+        self.flush_all(context);
+    }
+}

@@ -1,0 +1,32 @@
+//! Connection and channel state machines: bytes and events in, commands and bytes out.
+
+mod assembly;
+mod channel;
+mod closing;
+mod confirms;
+mod connection;
+mod consume;
+mod declare;
+mod deliver;
+mod events;
+mod flow;
+mod handshake;
+mod held;
+mod keepalive;
+mod lifecycle;
+mod logins;
+mod output;
+mod prefetch;
+mod publish;
+mod reply_to;
+mod session;
+mod settings;
+mod settle;
+mod status;
+mod transaction;
+
+pub use connection::Connection;
+pub use logins::LoginGuard;
+pub use session::{Alarm, Context, Identity};
+pub use settings::{Mechanism, Peer, Settings};
+pub use status::{ChannelCounters, ChannelStatus, ConnectionStatus, ConsumerStatus};

@@ -1,0 +1,125 @@
+//! Carries out a batch of commands, and decides when each confirm may be sent.
+
+use std::mem;
+
+use super::Engine;
+use crate::message::{QueueId, Unpacked};
+use crate::queue::{Answer, ChannelId, Command, Event, Intake, Operation, Origin};
+
+/// Adds a confirm to the run before it, if it follows on from that.
+#[inline]
+fn extend(last: Option<&mut Event>, sequence: u64, outcome: bool) -> bool {
+    match last {
+        Some(Event::Confirmed { first, count, accepted })
+            if *first + u64::from(*count) == sequence && *accepted == outcome =>
+        {
+            *count += 1;
+            true
+        }
+        _ => false,
+    }
+}
+
+impl Engine {
+    pub(super) fn execute(&mut self, commands: Vec<Command>, parcel: &Unpacked) {
+        let mut commands = commands.into_iter();
+        let Some(Command::From(mut origin)) = commands.next() else {
+            unreachable!("commands start with their sender")
+        };
+        // What became of the publishes since the last confirm.
+        let mut outcome = Intake::default();
+        for command in commands {
+            match (command, origin) {
+                (Command::From(next), _) => (origin, outcome) = (next, Intake::default()),
+                (Command::Publish { queue, message, durable }, _) => {
+                    // A queue that was deleted meanwhile drops it, as if it had come a moment later.
+                    let Some(hosted) = self.queues.get_mut(&queue) else { continue };
+                    let queue = hosted.mark(&mut self.dirty);
+                    let intake = queue.publish(origin, &parcel.message(message), durable, &mut self.shared);
+                    outcome.refused |= intake.refused;
+                    outcome.durable |= intake.durable;
+                }
+                (Command::Sync, _) => outcome.durable = true,
+                (Command::Confirm { sequence }, _) => self.confirm(origin, sequence, mem::take(&mut outcome)),
+                (Command::Reply { to, serial, message }, _) => {
+                    let outbox = self.shared.post.to(Origin::Channel(to));
+                    let message = outbox.packer.share(&parcel.message(message));
+                    outbox.events.push(Event::Reply { serial, message });
+                }
+                (Command::Queue(id, operation), Origin::Channel(channel)) => {
+                    self.operate(channel, id, operation)
+                }
+                (command, Origin::Channel(channel)) => self.execute_for_connection(command, channel),
+                (command, Origin::Queue(_)) => unreachable!("a queue only publishes, but sent {command:?}"),
+            }
+        }
+    }
+
+    #[inline]
+    fn confirm(&mut self, origin: Origin, sequence: u64, outcome: Intake) {
+        let accepted = !outcome.refused;
+        let confirmed = Event::Confirmed { first: sequence, count: 1, accepted };
+        let waiting = if outcome.durable {
+            &mut self.shared.after_sync
+        } else if matches!(origin, Origin::Queue(_)) && self.shared.store.is_congested() {
+            // Moves have no credit, so their confirms pace them.
+            &mut self.awaiting_relief
+        } else {
+            let events = &mut self.shared.post.to(origin).events;
+            if !extend(events.last_mut(), sequence, accepted) {
+                events.push(confirmed);
+            }
+            return;
+        };
+        let last = waiting.last_mut().filter(|(other, _)| *other == origin).map(|(_, event)| event);
+        if !extend(last, sequence, accepted) {
+            waiting.push((origin, confirmed));
+        }
+    }
+
+    #[inline]
+    fn operate(&mut self, channel: ChannelId, id: QueueId, operation: Operation) {
+        if operation.observes() {
+            self.work(id);
+        }
+        match self.queues.get_mut(&id) {
+            Some(hosted) => hosted.mark(&mut self.dirty).operate(channel, operation, &mut self.shared),
+            None => operation
+                .answer_when_gone()
+                .into_iter()
+                .for_each(|event| self.shared.post.tell(channel, event)),
+        }
+    }
+
+    fn execute_for_connection(&mut self, command: Command, channel: ChannelId) {
+        match command {
+            Command::Charge { bytes } if self.shared.store.is_congested() => {
+                self.awaiting_relief.push((Origin::Channel(channel), Event::PublishCredit { bytes }));
+            }
+            Command::Charge { bytes } => self.shared.post.tell(channel, Event::PublishCredit { bytes }),
+            Command::Credit { bytes } => {
+                let Some(link) = self.shared.links.refill(channel.connection, bytes) else { return };
+                while let Some(id) = self.shared.links.next_waiting(link) {
+                    if let Some(hosted) = self.queues.get_mut(&id) {
+                        hosted.mark(&mut self.dirty).link_refilled(link);
+                        self.work(id);
+                    }
+                }
+            }
+            Command::Disconnect => {
+                let Some((link, waiting)) = self.shared.links.close(channel.connection) else { return };
+                for id in waiting {
+                    self.queues.entry(id).and_modify(|hosted| hosted.queue.link_refilled(link));
+                }
+            }
+            Command::ProbeReply { to, serial } => {
+                let waits = self
+                    .client(to.connection)
+                    .is_some_and(|client| client.connection.awaits_replies(to, serial));
+                let answer = if waits { Answer::Counts { messages: 0, consumers: 1 } } else { Answer::Gone };
+                self.shared.post.tell(channel, Event::Answer(answer));
+            }
+            _ => unreachable!("`execute` handles {command:?}"),
+        }
+    }
+}

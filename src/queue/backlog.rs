@@ -1,0 +1,297 @@
+//! A queue's ready messages in the order of delivery: by priority, the returned ones before the fresh.
+//!
+//! The bytes are in the store. What is kept here grows with the messages out of line, not with the backlog.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use crate::message::{Message, QueueId, Span};
+use crate::store::{Entry, Lane, LaneKey, Read, Store, Tally};
+
+/// How many high-priority messages a quorum queue delivers for each normal one.
+const QUORUM_HIGH_SHARE: u8 = 2;
+
+/// A message that has left the backlog and is not settled yet.
+pub(super) struct Taken {
+    pub lane: u8,
+    pub entry: Entry,
+    pub redelivered: bool,
+}
+
+pub(super) enum Next {
+    Ready(Taken),
+    Pending,
+    Empty,
+}
+
+#[inline]
+pub(super) fn span_of(entry: &Entry) -> Span {
+    Span::one(entry.position, entry.message.body_len(), entry.durable)
+}
+
+#[inline]
+fn tally_of(span: &Span) -> Tally {
+    Tally { count: span.count.into(), body_bytes: span.body_bytes }
+}
+
+/// The messages of one priority.
+struct Level {
+    lane: Lane,
+    /// Behind the cursor and ready again, each with its redelivered flag.
+    returned: BTreeMap<u64, (Span, bool)>,
+    /// Ahead of the cursor, but on their way to another queue.
+    withheld: BTreeMap<u64, Span>,
+    delivered_before: u64,
+    /// The latest `expiration` deadline ahead of the cursor. One that is later still needs no index.
+    latest_deadline: u64,
+}
+
+impl Level {
+    /// The first fresh message.
+    #[inline]
+    fn front(&mut self, store: &mut Store) -> Read {
+        loop {
+            match store.front(self.lane) {
+                Read::Ready(entry) if self.withheld.remove(&entry.position).is_some() => {
+                    store.take(self.lane)
+                }
+                read => return read,
+            };
+        }
+    }
+
+    fn first_returned(&mut self, store: &mut Store, ready: &mut Tally) -> Read {
+        while let Some(first) = self.returned.first_entry() {
+            match store.read(self.lane, *first.key()) {
+                // Lost to damage, which the store has reported.
+                Read::End => *ready -= tally_of(&first.remove().0),
+                read => return read,
+            }
+        }
+        Read::End
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    /// By priority. A level is made on first use.
+    levels: Vec<Option<Box<Level>>>,
+    /// No level above this one has a ready message.
+    top: usize,
+    ready: Tally,
+    high_streak: u8,
+}
+
+impl Backlog {
+    #[inline]
+    pub fn ready(&self) -> Tally {
+        self.ready
+    }
+
+    pub fn adopt(&mut self, number: u8, lane: Lane, store: &Store) {
+        let index = usize::from(number);
+        if self.levels.len() <= index {
+            self.levels.reserve_exact(index + 1 - self.levels.len());
+            self.levels.resize_with(index + 1, || None);
+        }
+        self.levels[index] = Some(Box::new(Level {
+            lane,
+            returned: BTreeMap::new(),
+            withheld: BTreeMap::new(),
+            delivered_before: store.delivered_before(lane),
+            latest_deadline: u64::MAX,
+        }));
+        self.ready += store.ahead(lane);
+        self.top = self.top.max(index);
+    }
+
+    /// The store's lane for a priority, if that was ever used.
+    #[inline]
+    pub fn lane(&self, number: u8) -> Option<Lane> {
+        Some(self.levels.get(usize::from(number))?.as_ref()?.lane)
+    }
+
+    /// The priorities in use, highest first.
+    pub fn lanes(&self) -> impl Iterator<Item = (u8, Lane)> {
+        let levels = self.levels.iter().enumerate().rev();
+        levels.filter_map(|(number, level)| Some((number as u8, level.as_ref()?.lane)))
+    }
+
+    pub fn has_returned(&self) -> bool {
+        self.levels.iter().flatten().any(|level| !level.returned.is_empty())
+    }
+
+    pub fn highest(&self) -> u8 {
+        self.top as u8
+    }
+
+    #[inline]
+    fn level(&mut self, number: u8) -> &mut Level {
+        self.levels[usize::from(number)].as_mut().expect("a message's level outlives it")
+    }
+
+    #[inline]
+    pub fn open(&mut self, queue: QueueId, stored: bool, number: u8, store: &mut Store) -> Lane {
+        self.lane(number).unwrap_or_else(|| {
+            let lane = store.open_lane(LaneKey { queue, number: number.into() }, stored);
+            self.adopt(number, lane, store);
+            lane
+        })
+    }
+
+    /// Appends to an open level, and gives the position.
+    #[inline]
+    pub fn append(
+        &mut self,
+        number: u8,
+        message: &Message,
+        stamp_ms: u64,
+        durable: bool,
+        store: &mut Store,
+    ) -> u64 {
+        self.ready += Tally { count: 1, body_bytes: message.body_len() as u64 };
+        self.top = self.top.max(number.into());
+        store.append(self.level(number).lane, message, stamp_ms, durable)
+    }
+
+    /// Whether a message about to be appended expires no sooner than all that are ahead of it.
+    #[inline]
+    pub fn keeps_order(&mut self, number: u8, deadline: u64, store: &Store) -> bool {
+        let level = self.level(number);
+        let in_order = deadline >= level.latest_deadline || store.ahead(level.lane).count == 0;
+        if in_order {
+            level.latest_deadline = deadline;
+        }
+        in_order
+    }
+
+    /// `weighted` gives the lowest level a share even while higher ones have messages.
+    #[inline]
+    pub fn take(&mut self, weighted: bool, store: &mut Store) -> Next {
+        if weighted && self.top > 0 {
+            self.high_streak = (self.high_streak + 1) % (QUORUM_HIGH_SHARE + 1);
+            if self.high_streak == 0
+                && let next @ Next::Ready(_) = self.take_from(0, store)
+            {
+                return next;
+            }
+        }
+        loop {
+            match self.take_from(self.top as u8, store) {
+                Next::Empty if self.top > 0 => self.top -= 1,
+                Next::Empty => {
+                    // It is not zero only if the store lost messages to damage.
+                    self.ready = Tally::default();
+                    return Next::Empty;
+                }
+                next => return next,
+            }
+        }
+    }
+
+    #[inline]
+    fn take_from(&mut self, number: u8, store: &mut Store) -> Next {
+        let Some(Some(level)) = self.levels.get_mut(usize::from(number)) else { return Next::Empty };
+        if !level.returned.is_empty() {
+            match level.first_returned(store, &mut self.ready) {
+                Read::Ready(entry) => {
+                    let (_, redelivered) = self.take_returned(number, entry.position).expect("it was first");
+                    return Next::Ready(Taken { lane: number, entry, redelivered });
+                }
+                Read::Pending => return Next::Pending,
+                Read::End => {}
+            }
+        }
+        self.take_fresh(number, store)
+    }
+
+    #[inline]
+    pub fn take_fresh(&mut self, number: u8, store: &mut Store) -> Next {
+        let level = self.level(number);
+        loop {
+            match store.take(level.lane) {
+                Read::Ready(entry)
+                    if level.withheld.is_empty() || level.withheld.remove(&entry.position).is_none() =>
+                {
+                    let redelivered = entry.position < level.delivered_before;
+                    self.ready -= tally_of(&span_of(&entry));
+                    return Next::Ready(Taken { lane: number, entry, redelivered });
+                }
+                Read::Ready(_) => {}
+                Read::Pending => return Next::Pending,
+                Read::End => return Next::Empty,
+            }
+        }
+    }
+
+    /// The oldest fresh message of a level, or its oldest returned one.
+    pub fn head(&mut self, number: u8, returned: bool, store: &mut Store) -> Read {
+        match self.levels.get_mut(usize::from(number)) {
+            Some(Some(level)) if returned => level.first_returned(store, &mut self.ready),
+            Some(Some(level)) => level.front(store),
+            _ => Read::End,
+        }
+    }
+
+    pub fn put_back(&mut self, number: u8, span: Span, redelivered: bool) {
+        self.ready += tally_of(&span);
+        self.top = self.top.max(number.into());
+        self.level(number).returned.insert(span.first, (span, redelivered));
+    }
+
+    pub fn take_returned(&mut self, number: u8, position: u64) -> Option<(Span, bool)> {
+        let returned = self.level(number).returned.remove(&position)?;
+        self.ready -= tally_of(&returned.0);
+        Some(returned)
+    }
+
+    /// Whether a live message at this position waits for a consumer.
+    pub fn is_ready(&self, number: u8, position: u64, store: &Store) -> bool {
+        let Some(Some(level)) = self.levels.get(usize::from(number)) else { return false };
+        if position < store.cursor(level.lane) {
+            level.returned.contains_key(&position)
+        } else {
+            !level.withheld.contains_key(&position)
+        }
+    }
+
+    /// Takes a ready message out from wherever it stands.
+    pub fn pull(&mut self, number: u8, span: Span) {
+        if self.take_returned(number, span.first).is_none() {
+            self.ready -= tally_of(&span);
+            self.level(number).withheld.insert(span.first, span);
+        }
+    }
+
+    /// Undoes [`Backlog::pull`].
+    pub fn restore(&mut self, number: u8, span: Span) {
+        match self.level(number).withheld.remove(&span.first) {
+            Some(_) => {
+                self.ready += tally_of(&span);
+                self.top = self.top.max(number.into());
+            }
+            None => self.put_back(number, span, true),
+        }
+    }
+
+    /// Settles messages that were taken, or one that was pulled.
+    #[inline]
+    pub fn settle(&mut self, number: u8, span: Span, store: &mut Store) {
+        let level = self.level(number);
+        if !level.withheld.is_empty() {
+            level.withheld.remove(&span.first);
+        }
+        store.settle(level.lane, span);
+    }
+
+    /// Removes everything ahead of a level's cursor, withheld or not, and hands out its returned messages.
+    pub fn purge(&mut self, number: u8, store: &mut Store) -> impl Iterator<Item = Span> + use<> {
+        let level = self.level(number);
+        let (mut gone, returned) = (store.ahead(level.lane), mem::take(&mut level.returned));
+        mem::take(&mut level.withheld).values().for_each(|span| gone -= tally_of(span));
+        returned.values().for_each(|(span, _)| gone += tally_of(span));
+        store.purge(level.lane);
+        self.ready -= gone;
+        returned.into_values().map(|(span, _)| span)
+    }
+}

@@ -1,0 +1,256 @@
+//! A queue's consumers, and whose turn it is.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use super::link::{LinkKey, Links};
+use super::stream::Reader;
+use super::{ChannelId, ConsumerSlot, Pace, SourceSlot, Subscription};
+use crate::message::QueueId;
+
+/// The most that a consumer without a prefetch holds unacknowledged, and a channel by `basic.get`.
+pub const MAX_UNACKNOWLEDGED: u32 = 500_000;
+
+pub(super) struct Consumer {
+    pub channel: ChannelId,
+    pub source: SourceSlot,
+    pub link: LinkKey,
+    pub reader: Option<Box<Reader>>,
+    /// What is left of a grant from the channel-wide prefetch.
+    pub grant: u32,
+    pace: Pace,
+    unacknowledged: u32,
+    /// Its place in the order of service: highest priority first, then longest since it was served.
+    rank: Rank,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    priority: i64,
+    turn: Reverse<u64>,
+    slot: ConsumerSlot,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// In the heap.
+    Ready,
+    /// At its prefetch, or not the single active one.
+    Idle,
+    /// Waits for delivery credit.
+    Stalled,
+    /// Waits for a grant.
+    Asking,
+    Halted,
+}
+
+impl Consumer {
+    #[inline]
+    pub fn room(&self) -> u32 {
+        let limit = if self.pace.prefetch == 0 { MAX_UNACKNOWLEDGED } else { self.pace.prefetch.into() };
+        limit.saturating_sub(self.unacknowledged)
+    }
+
+    #[inline]
+    pub fn needs_grant(&self) -> bool {
+        self.pace.metered && self.grant == 0
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Consumers {
+    all: Slab<Consumer>,
+    /// May hold ranks of consumers that have left; those are dropped when they surface.
+    ready: BinaryHeap<Rank>,
+    stalled: HashMap<LinkKey, Vec<ConsumerSlot>>,
+    /// With a single active consumer: that one, and the rest in their order of succession.
+    active: Option<ConsumerSlot>,
+    successors: BTreeSet<Rank>,
+    exclusive: bool,
+    turns: u64,
+}
+
+impl Consumers {
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn admits(&self, exclusive: bool) -> bool {
+        self.is_empty() || !(exclusive || self.exclusive)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Consumer> {
+        self.all.iter().map(|(_, consumer)| consumer)
+    }
+
+    pub fn active(&self) -> Option<&Consumer> {
+        self.active.map(|slot| &self.all[slot as usize])
+    }
+
+    #[inline]
+    pub fn get(&mut self, slot: ConsumerSlot) -> &mut Consumer {
+        &mut self.all[slot as usize]
+    }
+
+    pub fn add(
+        &mut self,
+        channel: ChannelId,
+        asked: &Subscription,
+        link: LinkKey,
+        single: bool,
+    ) -> ConsumerSlot {
+        self.turns += 1;
+        let slot = self.all.vacant_key() as ConsumerSlot;
+        let rank = Rank { priority: asked.priority, turn: Reverse(self.turns), slot };
+        self.all.insert(Consumer {
+            channel,
+            source: asked.source,
+            link,
+            reader: None,
+            grant: 0,
+            pace: asked.pace,
+            unacknowledged: 0,
+            rank,
+            state: State::Idle,
+        });
+        self.exclusive = asked.exclusive;
+        if single && self.active.is_some() {
+            self.successors.insert(rank);
+        } else if single {
+            self.active = Some(slot);
+        }
+        self.offer(slot);
+        slot
+    }
+
+    pub fn halt(&mut self, slot: ConsumerSlot) {
+        self.get(slot).state = State::Halted;
+    }
+
+    pub fn remove(&mut self, slot: ConsumerSlot) {
+        let consumer = self.all.remove(slot as usize);
+        self.successors.remove(&consumer.rank);
+        if let Some(stalled) = self.stalled.get_mut(&consumer.link) {
+            stalled.retain(|&other| other != slot);
+        }
+        if self.ready.len() > 2 * self.all.len() {
+            self.ready.retain(|rank| is_current(&self.all, rank));
+        }
+        if self.active == Some(slot) {
+            self.active = self.successors.pop_last().map(|rank| rank.slot);
+            if let Some(successor) = self.active {
+                self.offer(successor);
+            }
+        }
+    }
+
+    /// Lets an idle consumer compete again, if it has room.
+    #[inline]
+    pub fn offer(&mut self, slot: ConsumerSlot) {
+        let consumer = &mut self.all[slot as usize];
+        if consumer.state == State::Idle
+            && consumer.room() > 0
+            && self.active.is_none_or(|active| active == slot)
+        {
+            consumer.state = State::Ready;
+            self.ready.push(consumer.rank);
+        }
+    }
+
+    fn release(&mut self, slot: ConsumerSlot, from: State) {
+        if self.get(slot).state == from {
+            self.get(slot).state = State::Idle;
+        }
+        self.offer(slot);
+    }
+
+    #[inline]
+    pub fn settled(&mut self, slot: ConsumerSlot, count: u32) {
+        self.get(slot).unacknowledged -= count;
+        self.offer(slot);
+    }
+
+    pub fn set_pace(&mut self, slot: ConsumerSlot, pace: Pace) {
+        self.get(slot).pace = pace;
+        self.offer(slot);
+    }
+
+    pub fn grant(&mut self, slot: ConsumerSlot, count: u32) {
+        self.get(slot).grant = count;
+        self.release(slot, State::Asking);
+    }
+
+    pub fn link_refilled(&mut self, link: LinkKey) {
+        for slot in self.stalled.remove(&link).unwrap_or_default() {
+            self.release(slot, State::Stalled);
+        }
+    }
+
+    /// The consumer whose turn it is. It stays so until it is served or set aside.
+    #[inline]
+    pub fn next(&mut self, queue: QueueId, links: &mut Links) -> Option<ConsumerSlot> {
+        loop {
+            let rank = *self.ready.peek()?;
+            if is_current(&self.all, &rank) {
+                let consumer = &mut self.all[rank.slot as usize];
+                if consumer.room() == 0 {
+                    consumer.state = State::Idle;
+                } else if links.has_credit(consumer.link) {
+                    return Some(rank.slot);
+                } else {
+                    consumer.state = State::Stalled;
+                    let link = consumer.link;
+                    let join = || {
+                        links.wait(link, queue);
+                        Vec::new()
+                    };
+                    self.stalled.entry(link).or_insert_with(join).push(rank.slot);
+                }
+            }
+            self.ready.pop();
+        }
+    }
+
+    /// The consumer from `next` was sent a message, and goes to the back.
+    #[inline]
+    pub fn served(&mut self, slot: ConsumerSlot) {
+        let consumer = &mut self.all[slot as usize];
+        consumer.unacknowledged += 1;
+        consumer.grant = consumer.grant.saturating_sub(1);
+        self.turns += 1;
+        consumer.rank.turn = Reverse(self.turns);
+        *self.ready.peek_mut().expect("`next` left it on top") = consumer.rank;
+    }
+
+    /// The consumer from `next` has asked for a grant.
+    pub fn set_asking(&mut self, slot: ConsumerSlot) {
+        self.get(slot).state = State::Asking;
+        self.ready.pop();
+    }
+
+    /// The consumer from `next` has nothing to read until it is offered again.
+    pub fn set_idle(&mut self, slot: ConsumerSlot) {
+        self.get(slot).state = State::Idle;
+        self.ready.pop();
+    }
+
+    pub fn offer_all(&mut self) {
+        for slot in self.all.iter().map(|(slot, _)| slot as ConsumerSlot).collect::<Vec<_>>() {
+            self.offer(slot);
+        }
+    }
+}
+
+#[inline]
+fn is_current(all: &Slab<Consumer>, rank: &Rank) -> bool {
+    all.get(rank.slot as usize)
+        .is_some_and(|consumer| consumer.state == State::Ready && consumer.rank == *rank)
+}

@@ -1,0 +1,118 @@
+//! Hands ready messages to consumers and to `basic.get`.
+
+use super::backlog::{Next, Taken, span_of};
+use super::consumers::MAX_UNACKNOWLEDGED;
+use super::death::Reason;
+use super::{Answer, ConsumerSlot, Context, Delivery, Event, Origin, Queue};
+use crate::message::Packer;
+use crate::store::Tally;
+use crate::topology::QueueKind;
+
+impl Queue {
+    pub(super) fn dispatch(&mut self, context: &mut Context) {
+        while self.backlog.ready().count > 0
+            && !self.is_encumbered()
+            && let Some(slot) = self.consumers.next(self.definition.id, &mut context.links)
+        {
+            if self.consumers.get(slot).needs_grant() {
+                if !self.ask_for_grant(slot, context) {
+                    return;
+                }
+                continue;
+            }
+            let Next::Ready(taken) = self.take_deliverable(context) else { return };
+            self.deliver(slot, &taken, context);
+        }
+    }
+
+    /// False if there is nothing to deliver just now: a grant that came too early would only be handed back.
+    #[cold]
+    fn ask_for_grant(&mut self, slot: ConsumerSlot, context: &mut Context) -> bool {
+        let Next::Ready(taken) = self.take_deliverable(context) else { return false };
+        self.backlog.put_back(taken.lane, span_of(&taken.entry), taken.redelivered);
+        self.recheck(taken.lane, taken.entry.position);
+        let consumer = self.consumers.get(slot);
+        let count = self.backlog.ready().count.min(consumer.room().into()) as u32;
+        context.post.tell(consumer.channel, Event::Wants { source: consumer.source, count });
+        self.consumers.set_asking(slot);
+        true
+    }
+
+    /// Messages set aside cost memory, so past a limit no more are handed out until some have moved on.
+    #[inline]
+    fn is_encumbered(&self) -> bool {
+        let limit = u64::from(MAX_UNACKNOWLEDGED);
+        self.retries.as_ref().is_some_and(|retries| retries.paused_count() >= limit)
+            || self.departures.as_ref().is_some_and(|departures| departures.dying.len() as u64 >= limit)
+    }
+
+    #[inline]
+    fn take_deliverable(&mut self, context: &mut Context) -> Next {
+        while self.step() {
+            let taken = match self.backlog.take(self.definition.kind == QueueKind::Quorum, &mut context.store)
+            {
+                Next::Ready(taken) => taken,
+                nothing => return nothing,
+            };
+            if self.has_expired(&taken.entry, context.now.clock_ms) {
+                self.die(taken.lane, span_of(&taken.entry), Reason::Expired, context);
+            } else if self.retries.is_none() || !self.resume_retry(&taken, context) {
+                return Next::Ready(taken);
+            }
+        }
+        Next::Pending
+    }
+
+    /// Sends a message to the consumer whose turn it is.
+    #[inline]
+    pub(super) fn deliver(&mut self, slot: ConsumerSlot, taken: &Taken, context: &mut Context) {
+        let consumer = self.consumers.get(slot);
+        let source = consumer.source;
+        context.links.charge(consumer.link, taken.entry.message.flat_len());
+        let outbox = context.post.to(Origin::Channel(consumer.channel));
+        let delivery = self.hand_out(taken, &mut outbox.packer);
+        outbox.events.push(Event::Deliver { source, delivery });
+        self.consumers.served(slot);
+    }
+
+    #[inline]
+    fn hand_out(&mut self, taken: &Taken, packer: &mut Packer) -> Delivery {
+        let Taken { lane, ref entry, redelivered } = *taken;
+        self.counters.delivered += 1;
+        self.counters.redelivered += u64::from(redelivered);
+        self.unacknowledged += Tally { count: 1, body_bytes: entry.message.body_len() as u64 };
+        let returns = self.retries.as_ref().and_then(|retries| retries.counts.get(lane, entry.position));
+        Delivery {
+            message: packer.share(&entry.message),
+            position: entry.position,
+            returns: returns.map_or(0, |returns| returns.count),
+            lane,
+            durable: entry.durable,
+            redelivered,
+        }
+    }
+
+    pub(super) fn serve_getters(&mut self, context: &mut Context) {
+        while let Some(&channel) = self.getters.front() {
+            let next = if self.is_encumbered() { Next::Empty } else { self.take_deliverable(context) };
+            let answer = match next {
+                Next::Ready(taken) => {
+                    self.counters.got += 1;
+                    let delivery =
+                        self.hand_out(&taken, &mut context.post.to(Origin::Channel(channel)).packer);
+                    Answer::Got {
+                        delivery,
+                        remaining: self.backlog.ready().count.try_into().unwrap_or(u32::MAX),
+                    }
+                }
+                Next::Pending => return,
+                Next::Empty => {
+                    self.counters.got_empty += 1;
+                    Answer::Empty
+                }
+            };
+            context.post.tell(channel, Event::Answer(answer));
+            self.getters.pop_front();
+        }
+    }
+}

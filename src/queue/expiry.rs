@@ -1,0 +1,227 @@
+//! Deadlines: a message expires, or a delay ends, on time wherever it stands.
+//!
+//! Deadlines that rise in the order of a lane need only a look at its head. The others are in the schedule.
+
+use std::collections::VecDeque;
+
+use super::backlog::{Next, span_of};
+use super::death::Reason;
+use super::departures::Cause;
+use super::schedule::{Due, Schedule};
+use super::{Context, Queue};
+use crate::amqp::Properties;
+use crate::message::{Flags, View};
+use crate::store::{Entry, Read};
+use crate::topology::{self, QueueKind};
+
+/// How many due messages are read from disk at once.
+const READ_AHEAD: usize = 256;
+
+pub(super) struct Deadlines {
+    pub schedule: Schedule,
+    /// Out of order, and indexed only if no consumer takes them in this turn.
+    pub unindexed: Vec<(Due, bool)>,
+    /// Returned, and so out of order, with a deadline that has yet to be read.
+    rechecks: VecDeque<(u8, u64)>,
+    /// Popped from the schedule, and waiting for the disk or for room to depart.
+    due: VecDeque<Due>,
+    /// The schedule's next entry is due, but something other than time must happen first.
+    blocked: bool,
+}
+
+impl Deadlines {
+    pub fn new(schedule: Schedule) -> Box<Self> {
+        let (rechecks, due) = Default::default();
+        Box::new(Self { schedule, unindexed: Vec::new(), rechecks, due, blocked: false })
+    }
+}
+
+/// The milliseconds that an `expiration` property spells.
+pub fn parse_expiration(text: &[u8]) -> Option<u64> {
+    str::from_utf8(text).ok()?.parse().ok()
+}
+
+/// Stamps are whole milliseconds, rounded down, so one more keeps a deadline from being early.
+#[inline]
+fn after(stamp_ms: u64, lifetime_ms: u64) -> u64 {
+    stamp_ms.saturating_add(lifetime_ms).saturating_add(1)
+}
+
+/// The deadline that the message itself carries.
+#[inline]
+pub(super) fn own_deadline(kind: QueueKind, view: &View, stamp_ms: u64) -> Option<u64> {
+    let properties = || Properties::decode_trusted(view.properties);
+    let lifetime_ms = match kind {
+        QueueKind::Delay => topology::delay_of(&properties()).unwrap_or(0),
+        QueueKind::Stream => return None,
+        _ if view.flags.contains(Flags::EXPIRES) => parse_expiration(properties().expiration?)?,
+        _ => return None,
+    };
+    Some(after(stamp_ms, lifetime_ms))
+}
+
+impl Queue {
+    pub(super) fn deadlines(&mut self) -> &mut Deadlines {
+        let (id, stored) = (self.id(), self.definition.is_stored());
+        self.deadlines.get_or_insert_with(|| Deadlines::new(Schedule::new(id, stored)))
+    }
+
+    #[inline]
+    fn may_expire(&self) -> bool {
+        self.has_expirations || self.definition.settings.message_ttl_ms.is_some()
+    }
+
+    #[inline]
+    fn deadline_of(&self, entry: &Entry) -> Option<u64> {
+        let by_queue = self.definition.settings.message_ttl_ms.map(|ttl| after(entry.stamp_ms, ttl));
+        if !self.has_expirations {
+            return by_queue;
+        }
+        by_queue
+            .into_iter()
+            .chain(own_deadline(self.definition.kind, &entry.message.view(), entry.stamp_ms))
+            .min()
+    }
+
+    #[inline]
+    pub(super) fn has_expired(&self, entry: &Entry, now_ms: u64) -> bool {
+        self.deadline_of(entry).is_some_and(|deadline| deadline <= now_ms)
+    }
+
+    pub(super) fn recheck(&mut self, lane: u8, position: u64) {
+        if self.may_expire() {
+            self.deadlines().rechecks.push_back((lane, position));
+        }
+    }
+
+    pub(super) fn expire_heads(&mut self, context: &mut Context) {
+        self.head_deadline = None;
+        if !self.may_expire() || self.backlog.ready().count == 0 {
+            return;
+        }
+        for lane in (0..=self.backlog.highest()).rev() {
+            self.expire_head(lane, true, context);
+            self.expire_head(lane, false, context);
+        }
+    }
+
+    fn expire_head(&mut self, lane: u8, returned: bool, context: &mut Context) {
+        while let Read::Ready(entry) = self.backlog.head(lane, returned, &mut context.store)
+            && let Some(deadline) = self.deadline_of(&entry)
+        {
+            // A lifetime of zero was the one chance to meet a waiting consumer.
+            if deadline > context.now.clock_ms.max(after(entry.stamp_ms, 0)) {
+                self.head_deadline = Some(self.head_deadline.map_or(deadline, |other| other.min(deadline)));
+                return;
+            }
+            if !self.step() {
+                return;
+            }
+            if returned {
+                self.backlog.take_returned(lane, entry.position);
+            } else if !matches!(self.backlog.take_fresh(lane, &mut context.store), Next::Ready(_)) {
+                return;
+            }
+            self.die(lane, span_of(&entry), Reason::Expired, context);
+        }
+    }
+
+    pub(super) fn scheduled_deadline(&self) -> Option<u64> {
+        self.deadlines.as_ref().filter(|deadlines| !deadlines.blocked)?.schedule.next_due()
+    }
+
+    /// Whether a live message at this position is in the queue, and not with a consumer or on its way out.
+    fn is_waiting(&self, lane: u8, position: u64, context: &Context) -> bool {
+        self.backlog.is_ready(lane, position, &context.store)
+            || self.retries.as_ref().is_some_and(|retries| retries.is_paused(lane, position))
+    }
+
+    fn read_waiting(&self, lane: u8, position: u64, context: &mut Context) -> Read {
+        match self.backlog.lane(lane) {
+            Some(handle) if self.is_waiting(lane, position, context) => context.store.read(handle, position),
+            _ => Read::End,
+        }
+    }
+
+    /// Indexes new deadlines and acts on those that have passed. True if the schedule has more to do.
+    pub(super) fn follow_schedule(&mut self, context: &mut Context) -> bool {
+        let Some(mut deadlines) = self.deadlines.take() else { return false };
+        for (due, durable) in deadlines.unindexed.drain(..) {
+            if self.backlog.is_ready(due.lane, due.position, &context.store) {
+                deadlines.schedule.insert(due, None, durable);
+            }
+        }
+        self.index_returned(&mut deadlines, context);
+        self.act_on_due(&mut deadlines, context);
+
+        let depth = self.depth();
+        if depth.ready.count + depth.paused + depth.departing == 0 {
+            deadlines.due.clear();
+            deadlines.schedule.clear(&mut context.store);
+        } else if depth.unacknowledged.count + depth.paused + depth.departing == 0
+            && !self.backlog.has_returned()
+        {
+            for (number, lane) in self.backlog.lanes() {
+                deadlines.schedule.forget_before(number, context.store.cursor(lane));
+            }
+        }
+        let more = deadlines.schedule.work(&mut context.store);
+        deadlines.blocked = deadlines.schedule.next_due().is_some_and(|due| due <= context.now.clock_ms);
+        self.deadlines = Some(deadlines);
+        more
+    }
+
+    fn index_returned(&mut self, deadlines: &mut Deadlines, context: &mut Context) {
+        while let Some(&(lane, position)) = deadlines.rechecks.front()
+            && self.step()
+        {
+            match self.read_waiting(lane, position, context) {
+                Read::Ready(entry) => {
+                    if let Some(due_ms) = self.deadline_of(&entry) {
+                        deadlines.schedule.insert(Due { due_ms, lane, position }, None, entry.durable);
+                    }
+                }
+                Read::Pending => return,
+                Read::End => {}
+            }
+            deadlines.rechecks.pop_front();
+        }
+    }
+
+    fn act_on_due(&mut self, deadlines: &mut Deadlines, context: &mut Context) {
+        let now_ms = context.now.clock_ms;
+        while self.has_room_to_depart(context) {
+            while deadlines.due.len() < READ_AHEAD
+                && let Some(due) = deadlines.schedule.pop(now_ms, &mut context.store)
+            {
+                deadlines.due.push_back(due);
+            }
+            let Some(&due) = deadlines.due.front().filter(|_| self.step()) else { return };
+            let under_way = match self.read_waiting(due.lane, due.position, context) {
+                // An entry may be stale, or name a position that a transient message once had.
+                Read::Ready(entry) if self.has_expired(&entry, now_ms) => self.end_wait(due, &entry, context),
+                Read::Pending => {
+                    for later in &deadlines.due {
+                        self.read_waiting(later.lane, later.position, context);
+                    }
+                    return;
+                }
+                _ => false,
+            };
+            if !under_way {
+                deadlines.schedule.done(due);
+            }
+            deadlines.due.pop_front();
+        }
+    }
+
+    /// True if the message is now on its way to another queue.
+    fn end_wait(&mut self, due: Due, entry: &Entry, context: &mut Context) -> bool {
+        if self.retries.as_mut().and_then(|retries| retries.unpause(due.lane, due.position)).is_none() {
+            self.backlog.pull(due.lane, span_of(entry));
+        }
+        let cause =
+            if self.definition.kind == QueueKind::Delay { Cause::Due } else { Cause::Died(Reason::Expired) };
+        self.send_on(Some(due.lane), entry, cause, Some(due), context)
+    }
+}

@@ -1,0 +1,135 @@
+//! How a message enters a queue, and the limits on how many may be there.
+
+use super::backlog::{Next, span_of};
+use super::death::Reason;
+use super::deduplication::Deduplicator;
+use super::expiry::own_deadline;
+use super::schedule::{self, Due};
+use super::{Context, Loss, Origin, Queue};
+use crate::amqp::Properties;
+use crate::message::{Flags, Message};
+use crate::store::Tally;
+use crate::topology::{Overflow, QueueKind};
+
+/// The lowest priority that a quorum queue counts as high.
+const QUORUM_HIGH_PRIORITY: u8 = 5;
+
+/// What became of a publish.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Intake {
+    pub refused: bool,
+    /// Its confirm must wait for the disk.
+    pub durable: bool,
+}
+
+impl Queue {
+    #[inline]
+    pub fn publish(
+        &mut self,
+        origin: Origin,
+        message: &Message,
+        durable: bool,
+        context: &mut Context,
+    ) -> Intake {
+        let (view, definition) = (message.view(), &*self.definition);
+        let (id, stored, settings) = (definition.id, definition.is_stored(), &*definition.settings);
+        let persistent =
+            durable || view.flags.contains(Flags::PERSISTENT) || definition.kind != QueueKind::Classic;
+        let durable = stored && persistent;
+        let lane = match definition.kind {
+            QueueKind::Quorum => u8::from(view.priority >= QUORUM_HIGH_PRIORITY),
+            _ => view.priority.min(settings.max_priority),
+        };
+        let from_client = matches!(origin, Origin::Channel(_));
+        let twin_id =
+            if settings.deduplication.is_some() && from_client { Deduplicator::id_of(message) } else { None };
+        let may_refuse = settings.overflow != Overflow::DropHead;
+
+        if let Some(twin) = twin_id.and_then(|id| self.deduplicator.as_ref()?.contains(id, context.now.clock_ms))
+            // A twin that a crash would lose cannot stand in for a persistent message.
+            && (twin.durable || !durable)
+        {
+            self.count_drop(Loss::Duplicate, 1, context);
+            return Intake { refused: false, durable: twin.durable };
+        }
+        if may_refuse && self.is_full_for(view.body.len(), context) {
+            return self.overflow(message, from_client, durable, context);
+        }
+
+        let now_ms = context.now.clock_ms;
+        self.backlog.open(id, stored, lane, &mut context.store);
+        let deadline = own_deadline(self.definition.kind, &view, now_ms);
+        let in_order = self.backlog.keeps_order(lane, deadline.unwrap_or(u64::MAX), &context.store);
+        let position = self.backlog.append(lane, message, now_ms, durable, &mut context.store);
+        self.counters.published += 1;
+        self.steps += 1;
+
+        if let Some(due_ms) = deadline {
+            self.has_expirations = true;
+            let due = Due { due_ms, lane, position };
+            if self.definition.kind == QueueKind::Delay {
+                let message_id = Properties::decode_trusted(view.properties).message_id;
+                self.deadlines().schedule.insert(due, message_id.map(schedule::hash_id), durable);
+            } else if !in_order {
+                self.deadlines().unindexed.push((due, durable));
+            }
+        }
+        if let (Some(twin_id), Some(settings)) = (twin_id, &self.definition.settings.deduplication) {
+            let deduplicator =
+                self.deduplicator.get_or_insert_with(|| Box::new(Deduplicator::new(id, stored)));
+            deduplicator.remember(twin_id, lane, position, durable, now_ms, settings, &mut context.store);
+        }
+        Intake { refused: false, durable }
+    }
+
+    #[inline]
+    fn exceeds_limits(&self, tally: Tally) -> bool {
+        let settings = &self.definition.settings;
+        settings.max_length.is_some_and(|limit| tally.count > limit)
+            || settings.max_length_bytes.is_some_and(|limit| tally.body_bytes > limit)
+    }
+
+    fn is_full_for(&mut self, body_bytes: usize, context: &mut Context) -> bool {
+        let overflows = |queue: &Self| {
+            let mut tally = queue.backlog.ready();
+            tally += Tally { count: 1, body_bytes: body_bytes as u64 };
+            queue.exceeds_limits(tally)
+        };
+        overflows(self) && {
+            // Earlier messages of this batch count only if no consumer is waiting for them.
+            self.steps += 1;
+            self.dispatch(context);
+            overflows(self)
+        }
+    }
+
+    #[cold]
+    fn overflow(
+        &mut self,
+        message: &Message,
+        from_client: bool,
+        durable: bool,
+        context: &mut Context,
+    ) -> Intake {
+        self.counters.refused += 1;
+        let settings = &self.definition.settings;
+        if settings.overflow != Overflow::RejectPublishDlx || settings.dead_letter.is_none() {
+            return Intake { refused: true, durable: false };
+        }
+        self.turn_away(message, durable, context);
+        // Another queue would try a refused message again, and so dead-letter it again.
+        Intake { refused: from_client, durable: durable && !from_client }
+    }
+
+    pub(super) fn enforce_length(&mut self, context: &mut Context) {
+        while self.definition.settings.overflow == Overflow::DropHead
+            && self.exceeds_limits(self.backlog.ready())
+            && self.step()
+            && let Next::Ready(taken) = self.backlog.take(false, &mut context.store)
+        {
+            let expired = self.has_expired(&taken.entry, context.now.clock_ms);
+            let reason = if expired { Reason::Expired } else { Reason::Maxlen };
+            self.die(taken.lane, span_of(&taken.entry), reason, context);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What becomes of a delivered message: it is forgotten, dies, or comes back, perhaps after a pause.
+
+use std::collections::BTreeMap;
+
+use super::backlog::{Taken, span_of};
+use super::death::Reason;
+use super::returns::{Return, ReturnCounts};
+use super::{Context, Queue, Verdict};
+use crate::message::Span;
+use crate::store::{Store, Tally};
+use crate::topology::{DeliveryLimit, QueueKind, Returned};
+
+/// RabbitMQ's default for quorum queues. Here it applies only if the message has somewhere to go.
+const DEFAULT_DELIVERY_LIMIT: u32 = 20;
+
+pub(super) struct Retries {
+    pub counts: ReturnCounts,
+    /// By the end of the pause, then lane and position.
+    paused: BTreeMap<(u64, u8, u64), Span>,
+}
+
+impl Retries {
+    pub fn new(counts: ReturnCounts) -> Box<Self> {
+        Box::new(Self { counts, paused: BTreeMap::new() })
+    }
+
+    pub fn paused_count(&self) -> u64 {
+        self.paused.len() as u64
+    }
+
+    pub fn next_due(&self) -> Option<u64> {
+        self.paused.first_key_value().map(|(&(until, ..), _)| until)
+    }
+
+    pub fn pop_due(&mut self, now_ms: u64) -> Option<(u8, Span)> {
+        let ((_, lane, _), span) =
+            self.paused.first_entry().filter(|first| first.key().0 <= now_ms)?.remove_entry();
+        Some((lane, span))
+    }
+
+    fn pause_key(&self, lane: u8, position: u64) -> Option<(u64, u8, u64)> {
+        Some((self.counts.get(lane, position)?.not_before_ms, lane, position))
+    }
+
+    pub fn is_paused(&self, lane: u8, position: u64) -> bool {
+        self.pause_key(lane, position).is_some_and(|key| self.paused.contains_key(&key))
+    }
+
+    pub fn unpause(&mut self, lane: u8, position: u64) -> Option<Span> {
+        self.paused.remove(&self.pause_key(lane, position)?)
+    }
+
+    /// After a restart, messages ahead of the cursor have counts too.
+    pub fn purged(&mut self, lane: u8, from: u64, store: &mut Store) {
+        let purged = self.counts.iter().filter(|&(other, position, _)| other == lane && position >= from);
+        for position in purged.map(|(_, position, _)| position).collect::<Vec<_>>() {
+            self.counts.message_left(lane, Span::one(position, 0, true), store);
+        }
+    }
+}
+
+impl Queue {
+    #[inline]
+    pub(super) fn settle(&mut self, lane: u8, verdict: Verdict, span: Span, context: &mut Context) {
+        let count = u64::from(span.count);
+        self.unacknowledged -= Tally { count, body_bytes: span.body_bytes };
+        self.counters.acknowledged += if verdict == Verdict::Ack { count } else { 0 };
+        self.counters.delivered_no_ack += if verdict == Verdict::Taken { count } else { 0 };
+        match verdict {
+            // Reading a stream removes nothing.
+            _ if self.stream.is_some() => {}
+            Verdict::Ack | Verdict::Taken => self.forget(lane, span, context),
+            Verdict::Discard => self.die(lane, span, Reason::Rejected, context),
+            Verdict::Requeue(how) if self.counts_returns() => self.count_return(lane, span, how, context),
+            Verdict::Requeue(_) => self.put_back(lane, span, true),
+            Verdict::Unsent { redelivered } => self.put_back(lane, span, redelivered),
+        }
+    }
+
+    /// The one way in which a message leaves the queue for good.
+    #[inline]
+    pub(super) fn forget(&mut self, lane: u8, span: Span, context: &mut Context) {
+        self.backlog.settle(lane, span, &mut context.store);
+        if let Some(retries) = &mut self.retries {
+            retries.counts.message_left(lane, span, &mut context.store);
+        }
+        if let Some(deduplicator) = &mut self.deduplicator {
+            deduplicator.message_left(lane, span, &mut context.store);
+        }
+    }
+
+    pub(super) fn put_back(&mut self, lane: u8, span: Span, redelivered: bool) {
+        self.backlog.put_back(lane, span, redelivered);
+        self.recheck(lane, span.first);
+    }
+
+    fn counts_returns(&self) -> bool {
+        let settings = &self.definition.settings;
+        self.definition.kind == QueueKind::Quorum
+            || settings.delivery_limit != DeliveryLimit::Unset
+            || settings.retry.is_some()
+    }
+
+    fn exceeds_stated_limit(&self, count: u32) -> bool {
+        matches!(self.definition.settings.delivery_limit, DeliveryLimit::Limit(limit) if count > limit)
+    }
+
+    pub(super) fn has_default_limit(&self) -> bool {
+        self.definition.kind == QueueKind::Quorum
+            && self.definition.settings.delivery_limit == DeliveryLimit::Unset
+    }
+
+    fn count_return(&mut self, lane: u8, span: Span, how: Returned, context: &mut Context) {
+        let (id, stored, settings) = (self.id(), self.definition.is_stored(), &self.definition.settings);
+        let retries = self.retries.get_or_insert_with(|| Retries::new(ReturnCounts::new(id, stored)));
+        let count = retries.counts.get(lane, span.first).map_or(1, |earlier| earlier.count.saturating_add(1));
+        let pause_ms = settings.retry.as_ref().and_then(|retry| retry.pause_ms(count, how));
+        // The clock counts whole milliseconds, so one more keeps the pause from ending early.
+        let not_before_ms =
+            pause_ms.map_or(0, |pause| context.now.clock_ms.saturating_add(pause).saturating_add(1));
+        retries.counts.set(
+            lane,
+            span.first,
+            Return { count, not_before_ms },
+            span.durable,
+            &mut context.store,
+        );
+
+        let past_default =
+            self.has_default_limit() && settings.dead_letter.is_some() && count > DEFAULT_DELIVERY_LIMIT;
+        if past_default || self.exceeds_stated_limit(count) {
+            self.die(lane, span, Reason::DeliveryLimit, context);
+        } else {
+            self.come_back(lane, span, context.now.clock_ms);
+        }
+    }
+
+    /// Makes a returned message ready, now or when its pause ends.
+    pub(super) fn come_back(&mut self, lane: u8, span: Span, now_ms: u64) {
+        if let Some(retries) = &mut self.retries
+            && let Some(key) = retries.pause_key(lane, span.first).filter(|&(until, ..)| until > now_ms)
+        {
+            retries.paused.insert(key, span);
+            self.recheck(lane, span.first);
+        } else {
+            self.put_back(lane, span, true);
+        }
+    }
+
+    /// After a restart every message is ready again. True if this one must instead go on pausing or dying.
+    pub(super) fn resume_retry(&mut self, taken: &Taken, context: &mut Context) -> bool {
+        let (lane, span, now_ms) = (taken.lane, span_of(&taken.entry), context.now.clock_ms);
+        match self.retries.as_ref().and_then(|retries| retries.counts.get(lane, span.first)) {
+            Some(earlier) if self.exceeds_stated_limit(earlier.count) => {
+                self.die(lane, span, Reason::DeliveryLimit, context);
+            }
+            Some(earlier) if earlier.not_before_ms > now_ms => self.come_back(lane, span, now_ms),
+            _ => return false,
+        }
+        true
+    }
+
+    pub(super) fn end_pauses(&mut self, context: &mut Context) {
+        let now_ms = context.now.clock_ms;
+        while self.retries.is_some()
+            && self.step()
+            && let Some((lane, span)) = self.retries.as_mut().and_then(|retries| retries.pop_due(now_ms))
+        {
+            self.backlog.put_back(lane, span, true);
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! A queue: its parts, its life, and the order in which it does its work.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::backlog::Backlog;
+use super::consumers::Consumers;
+use super::deduplication::{self, Deduplicator};
+use super::departures::{self, Departures};
+use super::expiry::Deadlines;
+use super::returns::{self, ReturnCounts};
+use super::schedule::{self, Schedule};
+use super::settlement::Retries;
+use super::stream::Stream;
+use super::{ChannelId, Counters, DropLog, Event, Links, Loss, Origin, Post};
+use crate::message::{Now, QueueId};
+use crate::store::{Lane, LaneKey, Store, Tally};
+use crate::topology::{QueueDefinition, QueueKind, Request, Routes, Topology};
+
+/// How many messages one call of [`Queue::work`] handles, beyond those just published.
+const STEPS_PER_TURN: u32 = 1024;
+
+/// What the queues of one shard share.
+pub struct Context {
+    pub store: Store,
+    pub topology: Topology,
+    pub post: Post,
+    pub links: Links,
+    pub routes: Routes,
+    pub drops: DropLog,
+    /// Events to send once all that this turn has stored is on disk.
+    pub after_sync: Vec<(Origin, Event)>,
+    /// How many of the queues' own publishes wait for a confirm.
+    pub unconfirmed: u64,
+    /// No new move starts, so that a clean stop leaves none half done.
+    pub is_stopping: bool,
+    pub now: Now,
+}
+
+/// A queue of any type, or the pending messages of a delayed exchange.
+///
+/// Commands only change its state. [`Queue::work`] then delivers, expires and moves messages in bulk,
+/// and must be called in the same turn, when the store wakes one of its lanes, and at its deadline.
+/// What a feature needs is boxed and made on first use, so that a plain queue stays small.
+pub struct Queue {
+    pub(super) definition: Arc<QueueDefinition>,
+    pub(super) backlog: Backlog,
+    pub(super) consumers: Consumers,
+    /// Channels whose `basic.get` waits for the disk.
+    pub(super) getters: VecDeque<ChannelId>,
+    pub(super) counters: Counters,
+    pub(super) unacknowledged: Tally,
+    pub(super) deadlines: Option<Box<Deadlines>>,
+    pub(super) departures: Option<Box<Departures>>,
+    pub(super) retries: Option<Box<Retries>>,
+    pub(super) deduplicator: Option<Box<Deduplicator>>,
+    pub(super) stream: Option<Box<Stream>>,
+    /// Some message in it may have the `expiration` property.
+    pub(super) has_expirations: bool,
+    /// When the first message at the head of a lane expires.
+    pub(super) head_deadline: Option<u64>,
+    /// When the oldest deduplication id is forgotten.
+    ids_deadline: Option<u64>,
+    pub(super) last_used_ms: u64,
+    /// Its deletion is under way, and to clients it is gone already.
+    pub(super) condemned: bool,
+    pub(super) steps: u32,
+}
+
+impl Queue {
+    /// `lanes` are what the store recovered of it.
+    pub fn new(definition: Arc<QueueDefinition>, lanes: Vec<(LaneKey, Lane)>, context: &mut Context) -> Self {
+        let (id, stored) = (definition.id, definition.is_stored());
+        let mut queue = Self {
+            definition,
+            backlog: Backlog::default(),
+            consumers: Consumers::default(),
+            getters: VecDeque::new(),
+            counters: Counters::default(),
+            unacknowledged: Tally::default(),
+            deadlines: None,
+            departures: None,
+            retries: None,
+            deduplicator: None,
+            stream: None,
+            has_expirations: !lanes.is_empty(),
+            head_deadline: None,
+            ids_deadline: None,
+            last_used_ms: context.now.clock_ms,
+            condemned: false,
+            steps: 0,
+        };
+        let mut runs = Vec::new();
+        for (key, lane) in lanes {
+            match key.number {
+                departures::OVERFLOW_LANE => queue.departures().overflow = Some(lane),
+                returns::LANE => queue.retries = Some(Retries::new(ReturnCounts::recover(id, lane))),
+                deduplication::LANE => queue.deduplicator = Some(Box::new(Deduplicator::recover(id, lane))),
+                schedule::FIRST_LANE.. => runs.push((key, lane)),
+                priority => queue.backlog.adopt(priority as u8, lane, &context.store),
+            }
+        }
+        if !runs.is_empty() {
+            queue.deadlines = Some(Deadlines::new(Schedule::recover(id, stored, runs)));
+        }
+        if queue.definition.kind == QueueKind::Stream {
+            let lane = queue.backlog.open(id, stored, 0, &mut context.store);
+            queue.stream = Some(Stream::new(lane, &context.store));
+        }
+        queue
+    }
+
+    /// Reads back return counts and deduplication ids. Until it says true, the queue takes no command.
+    pub fn load(&mut self, store: &mut Store) -> bool {
+        let counts = self.retries.as_mut().is_none_or(|retries| retries.counts.load(store));
+        self.deduplicator.as_mut().is_none_or(|deduplicator| deduplicator.load(store)) && counts
+    }
+
+    #[inline]
+    pub fn id(&self) -> QueueId {
+        self.definition.id
+    }
+
+    pub fn reconfigure(&mut self, definition: Arc<QueueDefinition>, context: &mut Context) {
+        if definition.settings.expires_ms != self.definition.settings.expires_ms {
+            self.last_used_ms = context.now.clock_ms;
+        }
+        if definition.settings.deduplication.is_none()
+            && let Some(deduplicator) = self.deduplicator.take()
+        {
+            deduplicator.remove(&mut context.store);
+        }
+        self.definition = definition;
+    }
+
+    /// Does what is due. True if there is more than one turn should take.
+    pub fn work(&mut self, context: &mut Context) -> bool {
+        self.steps += STEPS_PER_TURN;
+        match self.definition.kind {
+            QueueKind::Classic | QueueKind::Quorum => {
+                self.end_pauses(context);
+                self.serve_getters(context);
+                self.dispatch(context);
+                self.expire_heads(context);
+                self.enforce_length(context);
+            }
+            QueueKind::Stream => {
+                self.commit_stream(context);
+                self.dispatch_stream(context);
+                self.enforce_retention(context);
+            }
+            QueueKind::Delay => {}
+        }
+        self.depart(context);
+        let indexing = self.follow_schedule(context);
+        self.ids_deadline =
+            self.deduplicator.as_mut().and_then(|ids| ids.expire(context.now.clock_ms, &mut context.store));
+        if self.unused_at().is_some_and(|at| at <= context.now.clock_ms) {
+            self.delete_itself(context);
+        }
+        std::mem::take(&mut self.steps) == 0 || indexing
+    }
+
+    /// Uses up one step of this turn's work, if any is left.
+    #[inline]
+    pub(super) fn step(&mut self) -> bool {
+        let left = self.steps > 0;
+        self.steps -= u32::from(left);
+        left
+    }
+
+    /// When it next needs [`Queue::work`] without being told anything.
+    pub fn deadline(&self) -> Option<u64> {
+        let pause = self.retries.as_ref().and_then(|retries| retries.next_due());
+        let retry = self.departures.as_ref().and_then(|departures| departures.retry_at());
+        [self.head_deadline, self.ids_deadline, self.scheduled_deadline(), pause, retry, self.unused_at()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    fn unused_at(&self) -> Option<u64> {
+        let lease =
+            self.definition.settings.expires_ms.filter(|_| self.consumers.is_empty() && !self.condemned)?;
+        Some(self.last_used_ms.saturating_add(lease).saturating_add(1))
+    }
+
+    pub(super) fn delete_itself(&mut self, context: &mut Context) {
+        if !std::mem::replace(&mut self.condemned, true) {
+            context.post.request(Request::DeleteQueue { id: self.id() }, None);
+        }
+    }
+
+    /// The topology has dropped it.
+    pub fn delete(mut self, context: &mut Context) {
+        let Context { store, post, .. } = context;
+        for consumer in self.consumers.iter() {
+            post.tell(
+                consumer.channel,
+                Event::QueueDeleted { source: consumer.source, queue: self.definition.id },
+            );
+        }
+        for getter in self.getters.drain(..) {
+            post.tell(getter, Event::Answer(super::Answer::Gone));
+        }
+        let overflow = self.departures.and_then(|departures| departures.overflow);
+        self.backlog.lanes().map(|(_, lane)| lane).chain(overflow).for_each(|lane| store.remove_lane(lane));
+        if let Some(deadlines) = self.deadlines {
+            deadlines.schedule.remove(store);
+        }
+        if let Some(retries) = self.retries {
+            retries.counts.remove(store);
+        }
+        if let Some(deduplicator) = self.deduplicator {
+            deduplicator.remove(store);
+        }
+    }
+
+    pub(super) fn count_drop(&mut self, loss: Loss, count: u64, context: &mut Context) {
+        self.counters.dropped[loss as usize] += count;
+        context.drops.record(&self.definition.name, loss, count, context.now.clock_ms);
+    }
+}
