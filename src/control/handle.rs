@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Sender, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
-use tokio::sync::{RwLock, RwLockReadGuard, oneshot, watch};
+use tokio::sync::{Notify, RwLock, RwLockReadGuard, oneshot, watch};
 
 use super::alarms::{Gauges, Monitor, Signal};
 use super::writer::{Command, Writer};
@@ -24,6 +24,7 @@ struct Shared {
     planner: SharedPlanner,
     gauges: Arc<Gauges>,
     clock: Clock,
+    traffic: Notify,
     failure: watch::Receiver<Option<String>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
@@ -57,7 +58,16 @@ impl Handle {
             })?,
         ];
         let threads = Mutex::new(threads);
-        Ok(Self(Arc::new(Shared { commands, signals, planner, gauges, clock, failure, threads })))
+        Ok(Self(Arc::new(Shared {
+            commands,
+            signals,
+            planner,
+            gauges,
+            clock,
+            traffic: Notify::new(),
+            failure,
+            threads,
+        })))
     }
 
     /// Never blocks. Once the control thread has ended, notices are dropped and so never answered.
@@ -66,7 +76,10 @@ impl Handle {
             Notice::Request(request, reply_to) => {
                 _ = self.0.commands.send(Command::Request(request, reply_to))
             }
-            Notice::Traffic => _ = self.0.signals.try_send(Signal::Check),
+            Notice::Traffic => {
+                let _ = self.0.signals.try_send(Signal::Check);
+                self.0.traffic.notify_one();
+            }
         }
     }
 
@@ -95,13 +108,18 @@ impl Handle {
         receiver.await.map_err(stopping)?
     }
 
+    /// Returns once clients have sent something since it last returned. For one waiter only.
+    pub async fn traffic(&self) {
+        self.0.traffic.notified().await;
+    }
+
     pub fn clock(&self) -> Clock {
         self.0.clock
     }
 
     /// Measures memory and disk now.
     pub fn readings(&self) -> Readings {
-        self.notify(Notice::Traffic);
+        let _ = self.0.signals.try_send(Signal::Check);
         self.0.gauges.read()
     }
 

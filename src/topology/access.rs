@@ -10,6 +10,9 @@ use crate::amqp::{Refusal, ReplyCode};
 /// Stands for the name of a server-named queue, which is chosen only after the check.
 const SERVER_NAME: &str = "amq.gen-JzTY20BRgKO-HjmUJj0wLg";
 
+/// Stands for the owner of the data folder, who passes every permission check. No user can have this name.
+pub const OWNER: &str = "\0owner";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Configure,
@@ -54,7 +57,8 @@ impl Topology {
     }
 
     pub fn may_enter(&self, user: &str, vhost: VhostId) -> Result<(), Refusal> {
-        if self.vhost_by_id(vhost).is_some_and(|vhost| vhost.permissions.contains_key(user)) {
+        if self.vhost_by_id(vhost).is_some_and(|vhost| user == OWNER || vhost.permissions.contains_key(user))
+        {
             return Ok(());
         }
         let text = format!("access to vhost '{}' refused for user '{user}'", self.vhost_name(vhost));
@@ -62,7 +66,7 @@ impl Topology {
     }
 
     pub fn may_impersonate(&self, user: &str) -> bool {
-        self.user(user).is_some_and(|user| user.has_tag("impersonator"))
+        user == OWNER || self.user(user).is_some_and(|user| user.has_tag("impersonator"))
     }
 
     pub fn check(
@@ -83,7 +87,7 @@ impl Topology {
             Access::Write => &grant.write,
             Access::Read => &grant.read,
         });
-        if pattern.is_some_and(|pattern| pattern.matches(name)) {
+        if user == OWNER || pattern.is_some_and(|pattern| pattern.matches(name)) {
             return Ok(());
         }
         let resource = self.describe(what, vhost, name);

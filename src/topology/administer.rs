@@ -133,8 +133,9 @@ impl Planner {
         let mut exchanges: Vec<_> = vhost.exchanges.values().copied().collect();
         queues.sort_unstable();
         exchanges.sort_unstable();
-        let policies =
-            [PolicyClass::User, PolicyClass::Operator].into_iter().flat_map(|class| vhost.policies(class));
+        let policies = [PolicyClass::User, PolicyClass::Operator]
+            .into_iter()
+            .flat_map(|class| vhost.policies.all(class));
         let rest: Vec<_> = policies
             .map(|policy| Change::DeletePolicy(id, policy.class, policy.name.clone()))
             .chain(vhost.permissions().map(|grant| Change::DeletePermission(id, grant.user.clone())))
@@ -196,7 +197,7 @@ impl Planner {
 
     /// Returns whether there was one.
     pub fn delete_permission(&mut self, vhost: VhostId, user: &str) -> bool {
-        let found = self.topology().may_enter(user, vhost).is_ok();
+        let found = self.topology().vhost_by_id(vhost).is_some_and(|vhost| vhost.permission(user).is_some());
         if found {
             self.push(Change::DeletePermission(vhost, user.into()));
         }
@@ -243,10 +244,12 @@ impl Planner {
                 check_given_name("a policy's name", &policy.name)?;
                 policy.check()?;
                 let vhost = planner.topology().find_vhost(policy.vhost)?;
-                match vhost.policy(policy.class, &policy.name) {
+                match vhost.policies.get(policy.class, &policy.name) {
                     Some(old) if **old == policy => continue,
                     Some(_) => {}
-                    None => check_count("policies", vhost.policies(policy.class).len(), limits::POLICIES)?,
+                    None => {
+                        check_count("policies", vhost.policies.all(policy.class).len(), limits::POLICIES)?
+                    }
                 }
                 touched.insert(policy.vhost);
                 planner.push(Change::PutPolicy(Arc::new(policy)));
@@ -256,7 +259,7 @@ impl Planner {
     }
 
     pub fn delete_policy(&mut self, vhost: VhostId, class: PolicyClass, name: &str) -> Result<(), Refusal> {
-        if self.topology().find_vhost(vhost)?.policy(class, name).is_none() {
+        if self.topology().find_vhost(vhost)?.policies.get(class, name).is_none() {
             return Err(Refusal::not_found(self.topology().describe("no policy", vhost, name)));
         }
         self.push(Change::DeletePolicy(vhost, class, name.into()));
@@ -350,9 +353,8 @@ fn topic_revocation(grant: &TopicPermission) -> Change {
 }
 
 fn check_given_name(what: &str, name: &str) -> Result<(), Refusal> {
-    if name.is_empty() {
-        Err(Refusal::precondition(format!("{what} may not be empty")))
-    } else {
-        check_name(what, name)
+    if name.is_empty() || name.contains('\0') {
+        return Err(Refusal::precondition(format!("{what} may not be empty or hold a NUL")));
     }
+    check_name(what, name)
 }

@@ -65,7 +65,7 @@ pub fn everything(topology: &Topology) -> Vec<String> {
         lines.push(format!("{:?} {}", vhost.definition, vhost.queue_count()));
         lines.push(format!(
             "{:?}",
-            [PolicyClass::User, PolicyClass::Operator].map(|class| vhost.policies(class))
+            [PolicyClass::User, PolicyClass::Operator].map(|class| vhost.policies.all(class))
         ));
         lines.extend(vhost.permissions().map(|grant| format!("{grant:?}")));
         lines.extend(vhost.topic_permissions().map(|grant| format!("{grant:?}")));

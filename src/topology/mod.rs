@@ -26,7 +26,7 @@ mod tests;
 mod user;
 mod values;
 
-pub use access::{Access, Resource};
+pub use access::{Access, OWNER, Resource};
 pub use administer::{FirstStart, VhostDetails};
 pub use arguments::parse_max_age;
 pub use change::{Change, Step};
@@ -38,7 +38,7 @@ pub use exchange_arguments::DELAYED_KIND;
 pub use password::{HashAlgorithm, PasswordHash};
 pub use pattern::Pattern;
 pub use planner::Planner;
-pub use policy::{ApplyTo, Policies, Policy, PolicyClass};
+pub use policy::{ApplyTo, Policies, Policy, PolicyBook, PolicyClass};
 pub use request::{BindingRequest, Outcome, Reply, Request, strip_line_breaks};
 pub use route::{Routes, delay_of};
 pub use settings::{

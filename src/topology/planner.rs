@@ -173,7 +173,8 @@ impl Planner {
 
     pub(super) fn settings_for(&mut self, queue: &QueueDefinition) -> Arc<QueueSettings> {
         let vhost = self.topology.vhost_by_id(queue.vhost);
-        let policies = vhost.map(|vhost| vhost.queue_policies(&queue.name, queue.kind)).unwrap_or_default();
+        let policies =
+            vhost.map(|vhost| vhost.policies.for_queue(&queue.name, queue.kind)).unwrap_or_default();
         let settings = QueueSettings::resolve(queue.kind, &queue.arguments, &policies);
         if settings != *self.last_settings {
             self.last_settings = Arc::new(settings);
@@ -182,7 +183,7 @@ impl Planner {
     }
 
     pub(super) fn alternate_for(&self, exchange: &ExchangeDefinition) -> Option<String> {
-        let policy = self.topology.vhost_by_id(exchange.vhost)?.exchange_policy(&exchange.name);
+        let policy = self.topology.vhost_by_id(exchange.vhost)?.policies.for_exchange(&exchange.name);
         exchange_arguments::alternate(&exchange.arguments, policy.map(Arc::as_ref))
     }
 

@@ -104,38 +104,48 @@ impl Policy {
     }
 }
 
-/// A vhost's policies of one class, highest priority first and then by name.
+/// A vhost's policies.
 #[derive(Clone, Default)]
-pub(super) struct PolicySet(Vec<Arc<Policy>>);
+pub struct PolicyBook([Vec<Arc<Policy>>; 2]);
 
-impl PolicySet {
-    pub fn all(&self) -> &[Arc<Policy>] {
-        &self.0
+impl PolicyBook {
+    /// Highest priority first, and then by name.
+    pub fn all(&self, class: PolicyClass) -> &[Arc<Policy>] {
+        &self.0[class as usize]
     }
 
-    pub fn insert(&mut self, policy: &Arc<Policy>) -> Option<Arc<Policy>> {
-        let old = self.remove(&policy.name);
-        let rank = (Reverse(policy.priority), &policy.name);
-        let place = self.0.partition_point(|other| (Reverse(other.priority), &other.name) < rank);
-        self.0.insert(place, policy.clone());
-        old
+    pub fn get(&self, class: PolicyClass, name: &str) -> Option<&Arc<Policy>> {
+        self.all(class).iter().find(|policy| &*policy.name == name)
     }
 
-    pub fn remove(&mut self, name: &str) -> Option<Arc<Policy>> {
-        let place = self.0.iter().position(|policy| &*policy.name == name)?;
-        Some(self.0.remove(place))
-    }
-
-    pub fn for_queue(&self, name: &str, kind: QueueKind) -> Option<&Arc<Policy>> {
+    pub fn for_queue(&self, name: &str, kind: QueueKind) -> Policies {
         let covered = [ApplyTo::All, ApplyTo::Queues, ApplyTo::Only(kind)];
-        self.0.iter().filter(|_| kind != QueueKind::Delay).find(|policy| {
-            covered.contains(&policy.apply_to) && policy.pattern.matches(name) && policy.suits(kind)
-        })
+        let [user, operator] = self.0.each_ref().map(|policies| {
+            let mut candidates = policies
+                .iter()
+                .filter(|policy| kind != QueueKind::Delay && covered.contains(&policy.apply_to));
+            candidates.find(|policy| policy.pattern.matches(name) && policy.suits(kind)).cloned()
+        });
+        Policies { user, operator }
     }
 
     pub fn for_exchange(&self, name: &str) -> Option<&Arc<Policy>> {
-        self.0.iter().filter(|_| !name.is_empty()).find(|policy| {
+        self.all(PolicyClass::User).iter().filter(|_| !name.is_empty()).find(|policy| {
             matches!(policy.apply_to, ApplyTo::All | ApplyTo::Exchanges) && policy.pattern.matches(name)
         })
+    }
+
+    pub(super) fn insert(&mut self, policy: &Arc<Policy>) -> Option<Arc<Policy>> {
+        let old = self.remove(policy.class, &policy.name);
+        let policies = &mut self.0[policy.class as usize];
+        let rank = (Reverse(policy.priority), &policy.name);
+        let place = policies.partition_point(|other| (Reverse(other.priority), &other.name) < rank);
+        policies.insert(place, policy.clone());
+        old
+    }
+
+    pub(super) fn remove(&mut self, class: PolicyClass, name: &str) -> Option<Arc<Policy>> {
+        let place = self.all(class).iter().position(|policy| &*policy.name == name)?;
+        Some(self.0[class as usize].remove(place))
     }
 }

@@ -7,10 +7,9 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::policy::PolicySet;
 use super::{
-    Binding, Change, Defaults, Destination, ExchangeDefinition, ExchangeId, Permission, Policies, Policy,
-    PolicyClass, QueueDefinition, QueueKind, TopicPermission, User, VhostDefinition, VhostId,
+    Binding, Change, Defaults, Destination, ExchangeDefinition, ExchangeId, Permission, PolicyBook,
+    QueueDefinition, QueueKind, TopicPermission, User, VhostDefinition, VhostId,
 };
 use crate::amqp::{Refusal, ReplyCode};
 use crate::message::{ConnectionId, QueueId};
@@ -26,7 +25,7 @@ pub struct Vhost {
     pub(super) permissions: ByName<Arc<Permission>>,
     /// By user, then by exchange.
     pub(super) topic_permissions: ByName<ByName<Arc<TopicPermission>>>,
-    policies: [PolicySet; 2],
+    pub policies: PolicyBook,
 }
 
 impl Deref for Vhost {
@@ -52,24 +51,6 @@ impl Vhost {
 
     pub fn topic_permissions(&self) -> impl Iterator<Item = &Arc<TopicPermission>> {
         self.topic_permissions.values().flat_map(HashMap::values)
-    }
-
-    /// Highest priority first.
-    pub fn policies(&self, class: PolicyClass) -> &[Arc<Policy>] {
-        self.policies[class as usize].all()
-    }
-
-    pub fn policy(&self, class: PolicyClass, name: &str) -> Option<&Arc<Policy>> {
-        self.policies(class).iter().find(|policy| &*policy.name == name)
-    }
-
-    pub fn queue_policies(&self, name: &str, kind: QueueKind) -> Policies {
-        let [user, operator] = self.policies.each_ref().map(|set| set.for_queue(name, kind).cloned());
-        Policies { user, operator }
-    }
-
-    pub fn exchange_policy(&self, name: &str) -> Option<&Arc<Policy>> {
-        self.policies[PolicyClass::User as usize].for_exchange(name)
     }
 }
 
@@ -143,12 +124,12 @@ impl Topology {
             Change::Bind(binding) => self.bind(binding)?,
             Change::Unbind(binding) => self.unbind(binding)?,
             Change::PutPolicy(policy) => {
-                let old = self.vhosts.get_mut(&policy.vhost)?.policies[policy.class as usize].insert(policy);
+                let old = self.vhosts.get_mut(&policy.vhost)?.policies.insert(policy);
                 let delete = Change::DeletePolicy(policy.vhost, policy.class, policy.name.clone());
                 old.map_or(delete, Change::PutPolicy)
             }
             Change::DeletePolicy(vhost, class, name) => {
-                Change::PutPolicy(self.vhosts.get_mut(vhost)?.policies[*class as usize].remove(name)?)
+                Change::PutPolicy(self.vhosts.get_mut(vhost)?.policies.remove(*class, name)?)
             }
             Change::PutParameter(name, value) => match self.parameters.insert(name.clone(), value.clone()) {
                 Some(old) => Change::PutParameter(name.clone(), old),
