@@ -21,7 +21,7 @@ use self::queues::Hosted;
 pub use crate::client::Peer;
 use crate::client::{Alarm, Settings};
 use crate::message::{ConnectionId, Now, QueueId};
-use crate::queue::{self, Batch, Counters, Event, Links, Origin, Post};
+use crate::queue::{self, Batch, Counters, Event, Origin};
 use crate::store::Store;
 use crate::timer::Wheel;
 use crate::topology::{Change, Topology};
@@ -80,18 +80,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(setup: Setup, now: Now) -> Self {
         let Setup { shard, shard_count, topology, store, settings, secret } = setup;
-        let shared = queue::Context {
-            store,
-            topology,
-            post: Post::new(shard, shard_count),
-            links: Links::new(shard_count),
-            routes: Default::default(),
-            drops: Default::default(),
-            after_sync: Vec::new(),
-            unconfirmed: 0,
-            is_stopping: false,
-            now,
-        };
+        let shared = queue::Context::new(store, topology, shard, shard_count, now);
         let mut engine = Self {
             shard,
             shared,

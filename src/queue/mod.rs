@@ -22,6 +22,8 @@ mod status;
 mod stream;
 #[cfg(test)]
 mod test_store;
+#[cfg(test)]
+mod tests;
 
 pub use command::{
     Answer, ChannelId, Command, ConsumerSlot, Delivery, Event, Operation, Origin, Pace, Reading, SourceSlot,

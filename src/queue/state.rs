@@ -37,6 +37,23 @@ pub struct Context {
     pub now: Now,
 }
 
+impl Context {
+    pub fn new(store: Store, topology: Topology, shard: u16, shard_count: u16, now: Now) -> Self {
+        Self {
+            store,
+            topology,
+            post: Post::new(shard, shard_count),
+            links: Links::new(shard_count),
+            routes: Routes::default(),
+            drops: DropLog::default(),
+            after_sync: Vec::new(),
+            unconfirmed: 0,
+            is_stopping: false,
+            now,
+        }
+    }
+}
+
 /// A queue of any type, or the pending messages of a delayed exchange.
 ///
 /// Commands only change its state. [`Queue::work`] then delivers, expires and moves messages in bulk,
