@@ -66,8 +66,9 @@ impl<'a> View<'a> {
         Self::parse(flat).expect("a message's lengths are checked when it is made")
     }
 
+    /// `None` if the bytes are shorter than their stated parts.
     #[inline]
-    fn parse(flat: &'a [u8]) -> Option<Self> {
+    pub fn parse(flat: &'a [u8]) -> Option<Self> {
         let (&[exchange, key, flags, priority, a, b, c, d], rest) = flat.split_first_chunk()?;
         let (exchange, rest) = rest.split_at_checked(exchange.into())?;
         let (key, rest) = rest.split_at_checked(key.into())?;

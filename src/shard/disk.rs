@@ -1,37 +1,140 @@
-//! Runs a store's jobs away from its shard.
+//! Runs a store's jobs without blocking its shard: journal groups through io_uring, the rest on threads.
 
+use std::cell::Cell;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::Path;
+use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::thread;
 
-use crate::store::{Completion, Disk, Job};
+use glommio::io::{DmaFile, OpenOptions};
+use rustix::fs::FlockOperation;
+
+use crate::store::{Completion, Disk, GroupWrite, Job, JobKind, is_shortage};
 
 /// Make it on the shard's executor, and keep it until the store is closed.
 pub struct DiskDriver {
-    jobs: mpsc::Sender<Job>,
+    shared: Rc<Shared>,
     completions: mpsc::Receiver<Completion>,
+}
+
+struct Shared {
+    disk: Arc<dyn Disk>,
+    outbox: Outbox,
+    /// One for each kind of job.
+    threads: [mpsc::Sender<Job>; 3],
+    /// The journal file that was written last. The store has one group in flight at a time.
+    journal: Cell<Option<(Arc<str>, DmaFile)>>,
+    is_direct_allowed: Cell<bool>,
+}
+
+#[derive(Clone)]
+struct Outbox {
+    completions: mpsc::Sender<Completion>,
+    waker: Waker,
+}
+
+impl Outbox {
+    fn send(&self, completion: Completion) {
+        if self.completions.send(completion).is_ok() {
+            self.waker.wake_by_ref();
+        }
+    }
 }
 
 impl DiskDriver {
     /// `waker` is woken, from any thread, whenever a completion is ready.
     pub fn new(disk: Arc<dyn Disk>, waker: Waker) -> Self {
-        let (jobs, inbox) = mpsc::channel::<Job>();
-        let (outbox, completions) = mpsc::channel();
-        thread::spawn(move || {
-            for job in inbox {
-                if outbox.send(job.run(&*disk)).is_ok() {
-                    waker.wake_by_ref();
-                }
-            }
-        });
-        Self { jobs, completions }
+        let (sender, completions) = mpsc::channel();
+        let outbox = Outbox { completions: sender, waker };
+        let threads =
+            ["disk-journal", "disk-read", "disk-write"].map(|name| spawn(name, disk.clone(), outbox.clone()));
+        let is_direct_allowed = Cell::new(disk.folder().is_some());
+        let shared = Shared { disk, outbox, threads, journal: Cell::new(None), is_direct_allowed };
+        Self { shared: Rc::new(shared), completions }
     }
 
     pub fn submit(&mut self, job: Job) {
-        self.jobs.send(job).expect("the disk thread outlives its driver");
+        match job.into_group() {
+            Ok(group) if self.shared.is_direct_allowed.get() => {
+                glommio::spawn_local(self.shared.clone().write_group(group)).detach();
+            }
+            Ok(group) => self.shared.run_on_thread(group.into()),
+            Err(job) => self.shared.run_on_thread(job),
+        }
     }
 
     pub fn next_completion(&mut self) -> Option<Completion> {
         self.completions.try_recv().ok()
     }
+}
+
+fn spawn(name: &str, disk: Arc<dyn Disk>, outbox: Outbox) -> mpsc::Sender<Job> {
+    let (jobs, inbox) = mpsc::channel::<Job>();
+    let work = move || inbox.into_iter().for_each(|job| outbox.send(job.run(&*disk)));
+    thread::Builder::new().name(name.into()).spawn(work).expect("cannot start a disk thread");
+    jobs
+}
+
+impl Shared {
+    fn run_on_thread(&self, job: Job) {
+        let [journal, read, write] = &self.threads;
+        let thread = match job.kind() {
+            JobKind::Journal => journal,
+            JobKind::Read => read,
+            JobKind::Write => write,
+        };
+        thread.send(job).expect("a disk thread outlives its driver");
+    }
+
+    async fn write_group(self: Rc<Self>, group: GroupWrite) {
+        let result = match self.journal_file(&group.file).await {
+            Ok(file) => {
+                let result = write_direct(&file, &group).await;
+                self.journal.set(Some((group.file.clone(), file)));
+                result
+            }
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(error),
+            // Nothing was written, and the job can tell a shortage from a failure.
+            Err(_) => return self.run_on_thread(group.into()),
+        };
+        match result {
+            // The file system has no direct I/O, or none of this alignment.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                self.is_direct_allowed.set(false);
+                self.run_on_thread(group.into());
+            }
+            // The job knows how to make room.
+            Err(error) if is_shortage(&error) => self.run_on_thread(group.into()),
+            result => self.outbox.send(group.complete(result)),
+        }
+    }
+
+    async fn journal_file(&self, name: &str) -> io::Result<DmaFile> {
+        match self.journal.take() {
+            Some((last, file)) if *last == *name => return Ok(file),
+            Some((_, file)) => file.close().await?,
+            None => {}
+        }
+        open_journal(&self.disk.folder().expect("a folder of real files").join(name)).await
+    }
+}
+
+async fn write_direct(file: &DmaFile, group: &GroupWrite) -> io::Result<()> {
+    let mut buffer = file.alloc_dma_buffer(group.bytes.len());
+    buffer.as_bytes_mut().copy_from_slice(&group.bytes);
+    let written = file.write_at(buffer, group.offset).await?;
+    // A write to a file is short when the disk fills up under it.
+    if written == group.bytes.len() { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
+}
+
+async fn open_journal(path: &Path) -> io::Result<DmaFile> {
+    let file = OpenOptions::new().write(true).custom_flags(libc::O_DSYNC).dma_open(path).await?;
+    // SAFETY: `file` keeps the descriptor open for longer than this borrow.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(file.as_raw_fd()) };
+    // The next start waits for this lock, which a write in flight holds even after a kill.
+    rustix::fs::flock(descriptor, FlockOperation::NonBlockingLockShared)?;
+    Ok(file)
 }

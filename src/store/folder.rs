@@ -6,6 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::names::Name;
 use super::{Disk, FileDisk, StoreError};
 
 pub const FORMAT: u32 = 1;
@@ -29,6 +30,7 @@ impl DataFolder {
         }
         folder.check_format()?;
         make_folder(&path.join(MESSAGES_FOLDER)).map_err(unusable(path))?;
+        folder.await_journal_writes().map_err(unusable(path))?;
         Ok(folder)
     }
 
@@ -46,6 +48,14 @@ impl DataFolder {
             Err(TryLockError::WouldBlock) => Err(StoreError::InUse(path.into())),
             Err(TryLockError::Error(cause)) => Err(unusable(path)(cause)),
         }
+    }
+
+    /// A killed broker's last write through io_uring can outlive it. It holds its file's lock until it ends.
+    fn await_journal_writes(&self) -> io::Result<()> {
+        let names = self.disk().list()?;
+        let mut journals =
+            names.iter().filter(|name| matches!(Name::parse(name), Some(Name::Journal { .. })));
+        journals.try_for_each(|name| File::open(self.path.join(MESSAGES_FOLDER).join(name))?.lock())
     }
 
     fn write_format(&self) -> io::Result<()> {

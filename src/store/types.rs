@@ -12,8 +12,12 @@ pub struct LaneKey {
 }
 
 /// An open lane. The handle is dead once the lane is removed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Lane(pub(super) u32);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Lane {
+    pub(super) index: u32,
+    /// Tells the users of one index apart, for jobs that outlive their lane.
+    pub(super) serial: u32,
+}
 
 #[derive(Clone, Debug)]
 pub struct Entry {
@@ -37,6 +41,19 @@ pub struct Tally {
     pub body_bytes: u64,
 }
 
+impl Tally {
+    #[inline]
+    pub(super) fn one(body_bytes: u32) -> Self {
+        Self { count: 1, body_bytes: body_bytes.into() }
+    }
+
+    /// So many messages of the average size.
+    pub(super) fn share(self, count: u64) -> Self {
+        let body_bytes = u128::from(self.body_bytes) * u128::from(count) / u128::from(self.count.max(1));
+        Self { count, body_bytes: body_bytes as u64 }
+    }
+}
+
 impl AddAssign for Tally {
     #[inline]
     fn add_assign(&mut self, other: Self) {
@@ -50,28 +67,6 @@ impl SubAssign for Tally {
     #[inline]
     fn sub_assign(&mut self, other: Self) {
         self.count = self.count.saturating_sub(other.count);
-        self.body_bytes = self.body_bytes.saturating_sub(other.body_bytes);
-    }
-}
-
-/// Sizes for one shard.
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    /// The most that messages in memory may take while consumers are draining them.
-    pub memory_bytes: usize,
-    /// A deliberate fault, to show that a test notices it: reuse journal files that are still needed.
-    pub reuse_journal_early: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { memory_bytes: 48 << 20, reuse_journal_early: false }
-    }
-}
-
-impl Options {
-    /// Sizes so small that a few messages reach every part of the store.
-    pub fn small() -> Self {
-        Self { memory_bytes: 64 << 10, reuse_journal_early: false }
+        self.body_bytes = if self.count == 0 { 0 } else { self.body_bytes.saturating_sub(other.body_bytes) };
     }
 }

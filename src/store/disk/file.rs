@@ -69,6 +69,10 @@ impl Disk for FileDisk {
         self.open_to_write(name)?.write_all_at(bytes, offset)
     }
 
+    fn allocate(&self, name: &str, length: u64) -> io::Result<()> {
+        Ok(rustix::fs::fallocate(self.open_to_write(name)?, rustix::fs::FallocateFlags::empty(), 0, length)?)
+    }
+
     fn truncate(&self, name: &str, length: u64) -> io::Result<()> {
         self.open_to_write(name)?.set_len(length)
     }
@@ -81,12 +85,20 @@ impl Disk for FileDisk {
         fs::rename(self.folder.join(from), self.folder.join(to))
     }
 
+    fn link(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::hard_link(self.folder.join(from), self.folder.join(to))
+    }
+
     fn remove(&self, name: &str) -> io::Result<()> {
         fs::remove_file(self.folder.join(name))
     }
 
     fn sync_folder(&self) -> io::Result<()> {
         File::open(&self.folder)?.sync_all()
+    }
+
+    fn random(&self) -> u64 {
+        getrandom::u64().expect("the kernel gives random numbers")
     }
 
     fn folder(&self) -> Option<&Path> {

@@ -250,6 +250,11 @@ impl Disk for MemoryDisk {
         result
     }
 
+    fn allocate(&self, name: &str, length: u64) -> io::Result<()> {
+        let present = self.length(name)?;
+        self.write(name, present, &vec![0; length.saturating_sub(present) as usize])
+    }
+
     fn truncate(&self, name: &str, length: u64) -> io::Result<()> {
         let mut state = self.state();
         state.begin_change()?;
@@ -280,6 +285,17 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
+    fn link(&self, from: &str, to: &str) -> io::Result<()> {
+        let mut state = self.state();
+        state.begin_change()?;
+        let number = *state.names.get(from).ok_or(ErrorKind::NotFound)?;
+        if state.names.contains_key(to) {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        state.change_names(vec![(to.into(), Some(number))]);
+        Ok(())
+    }
+
     fn remove(&self, name: &str) -> io::Result<()> {
         let mut state = self.state();
         state.begin_change()?;
@@ -298,6 +314,10 @@ impl Disk for MemoryDisk {
         state.synced_names = state.names.clone();
         state.forget_unnamed();
         Ok(())
+    }
+
+    fn random(&self) -> u64 {
+        self.state().random.u64(..)
     }
 
     fn folder(&self) -> Option<&Path> {

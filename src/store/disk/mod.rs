@@ -6,10 +6,12 @@ mod memory;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 
 pub use file::FileDisk;
 pub use memory::{Faults, MemoryDisk};
+
+/// Each synced write is padded to this, so that a torn one cannot touch what was synced before.
+pub const BLOCK_BYTES: usize = 4096;
 
 /// Every call blocks. A crash may undo any part of what was not synced: a file's bytes and length until
 /// [`Disk::sync`], and the making, renaming and removal of names until [`Disk::sync_folder`].
@@ -31,6 +33,9 @@ pub trait Disk: Send + Sync {
 
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()>;
 
+    /// Takes up room for a file of that length.
+    fn allocate(&self, name: &str, length: u64) -> io::Result<()>;
+
     fn truncate(&self, name: &str, length: u64) -> io::Result<()>;
 
     fn sync(&self, name: &str) -> io::Result<()>;
@@ -38,12 +43,65 @@ pub trait Disk: Send + Sync {
     /// Replaces `to`, if it exists, in one step.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
 
+    /// Gives a file a second name.
+    fn link(&self, from: &str, to: &str) -> io::Result<()>;
+
     fn remove(&self, name: &str) -> io::Result<()>;
 
     fn sync_folder(&self) -> io::Result<()>;
+
+    /// A number that no client can guess, for salts and names. It is here so that a simulation can seed it.
+    fn random(&self) -> u64;
 
     /// Where the files are, for a driver that writes the journal by itself.
     fn folder(&self) -> Option<&Path>;
 }
 
-pub type SharedDisk = Arc<dyn Disk>;
+/// Whether the call lacked room, descriptors or memory, so that the same work may be done again later.
+pub fn is_shortage(error: &io::Error) -> bool {
+    use io::ErrorKind::{OutOfMemory, QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded | OutOfMemory)
+        || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// Takes one kind of error for success.
+pub fn allow(kind: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
+}
+
+/// Reads a range of a file that may be damaged: what is missing or unreadable comes back as zeros.
+pub fn fetch(disk: &dyn Disk, name: &str, range: Range<u64>) -> io::Result<bytes::Bytes> {
+    /// Below this, a copy costs less than a mapping.
+    const MAP_FROM_BYTES: usize = 128 << 10;
+    let is_damage = |error: &io::Error| {
+        // Populating a mapping reports an unreadable page as EFAULT.
+        matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)
+            || matches!(error.raw_os_error(), Some(libc::EIO | libc::EFAULT | libc::EBADMSG))
+    };
+    let length = range.end.saturating_sub(range.start) as usize;
+    let whole = if length >= MAP_FROM_BYTES {
+        disk.map(name, range.clone())
+    } else {
+        let mut bytes = vec![0; length];
+        disk.read(name, range.start, &mut bytes).map(|()| bytes.into())
+    };
+    if !whole.as_ref().is_err_and(is_damage) {
+        return whole;
+    }
+    let end = match disk.length(name) {
+        Err(error) if is_damage(&error) => 0,
+        length => length?.min(range.end),
+    };
+    let mut bytes = vec![0; length];
+    let mut offset = range.start;
+    while offset < end {
+        let next = (offset + 1).next_multiple_of(BLOCK_BYTES as u64).min(end);
+        let block = &mut bytes[(offset - range.start) as usize..(next - range.start) as usize];
+        match disk.read(name, offset, block) {
+            Err(error) if is_damage(&error) => block.fill(0),
+            result => result?,
+        }
+        offset = next;
+    }
+    Ok(bytes.into())
+}

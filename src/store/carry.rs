@@ -1,0 +1,120 @@
+//! Frees old journal files, by stating again whatever in them is still true.
+
+use super::journal::fact::Fact;
+use super::lanes::DURABLE;
+use super::segment::Chunk;
+use super::{Lane, Store};
+
+/// About what a fact takes beyond its message, chunks or bitmap; and the cost of a look at one.
+const FACT_BYTES: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Carry {
+    sweep: Option<Sweep>,
+    /// What the lanes' ends and the segments' summaries took in the last sweep.
+    summary_bytes: usize,
+}
+
+struct Sweep {
+    /// The files below this number are to be freed.
+    below: u32,
+    lane_index: usize,
+    /// Where to go on in that lane.
+    position: u64,
+    summary_bytes: usize,
+    budget: usize,
+}
+
+impl Sweep {
+    /// Whether something that was stated in this file has to be stated again.
+    fn is_stale(&self, stated_in: u32) -> bool {
+        (1..self.below).contains(&stated_in)
+    }
+
+    fn spend(&mut self, bytes: usize) {
+        self.budget = self.budget.saturating_sub(bytes);
+    }
+}
+
+impl Store {
+    /// Does a turn's share.
+    pub(super) fn carry_forward(&mut self) {
+        // The write that is in flight will bring another turn.
+        if self.journal.unwritten_bytes() > self.options.unwritten_bytes {
+            return;
+        }
+        let Some(mut sweep) = self.carry.sweep.take().or_else(|| self.begin_sweep()) else { return };
+        sweep.budget = self.options.step_bytes();
+        while sweep.lane_index < self.lanes.index_limit() && !self.options.reuse_journal_early {
+            let is_done =
+                self.lanes.at(sweep.lane_index).is_none_or(|lane| self.carry_lane(lane, &mut sweep));
+            if is_done {
+                (sweep.lane_index, sweep.position) = (sweep.lane_index + 1, 0);
+                sweep.spend(FACT_BYTES);
+            }
+            if sweep.budget == 0 {
+                (self.carry.sweep, self.wants_turn) = (Some(sweep), true);
+                return;
+            }
+        }
+        self.carry.summary_bytes = sweep.summary_bytes;
+        let sequence = self.journal.open_sequence();
+        self.journal.files.retire(sweep.below, sequence);
+        self.journal.hurry();
+    }
+
+    fn begin_sweep(&self) -> Option<Sweep> {
+        let live_bytes = self.memory.usage.bytes[DURABLE] + self.carry.summary_bytes;
+        let below = self.journal.files.wants_retired(live_bytes as u64)?;
+        Some(Sweep { below, lane_index: 0, position: 0, summary_bytes: 0, budget: 0 })
+    }
+
+    /// False if the budget ran out first.
+    fn carry_lane(&mut self, lane: Lane, sweep: &mut Sweep) -> bool {
+        if self.lanes[lane].end_in == 0 {
+            return true;
+        }
+        if !self.carry_segments(lane, sweep) {
+            return false;
+        }
+        let (log, file) = (&mut self.lanes[lane], self.journal.files.current());
+        for slot in log.window.live_from(sweep.position) {
+            if sweep.budget == 0 {
+                sweep.position = slot.position;
+                return false;
+            }
+            sweep.spend(FACT_BYTES / 4);
+            if sweep.is_stale(slot.stated_in) {
+                let fact = Fact::Message { position: slot.position, stamp_ms: slot.stamp_ms };
+                self.journal.state(log.key, fact, slot.message().as_bytes());
+                slot.stated_in = file;
+                sweep.spend(slot.cost());
+            }
+        }
+        sweep.summary_bytes += FACT_BYTES;
+        if sweep.is_stale(log.end_in) {
+            self.journal.state(log.key, Fact::End(log.end), &[]);
+            log.end_in = file;
+        }
+        true
+    }
+
+    fn carry_segments(&mut self, lane: Lane, sweep: &mut Sweep) -> bool {
+        let Some(shelf) = &self.lanes[lane].shelf else { return true };
+        for index in shelf.index_from(sweep.position)..shelf.segments.len() {
+            if sweep.budget == 0 {
+                return false;
+            }
+            let segment = &self.lanes[lane].shelf().segments[index];
+            let chunk_bytes = segment.layout.chunks.len() * size_of::<Chunk>();
+            let bytes = 2 * FACT_BYTES + chunk_bytes + segment.live[DURABLE].bitmap_bytes();
+            sweep.position = segment.layout.end;
+            sweep.summary_bytes += bytes;
+            sweep.spend(bytes);
+            if sweep.is_stale(segment.stated_in) {
+                self.journal_segment(lane, index);
+            }
+        }
+        true
+    }
+}

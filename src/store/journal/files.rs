@@ -1,0 +1,233 @@
+//! The journal's files: in use, spare, or on their way from the one to the other.
+//!
+//! A spare file already has its blocks, which makes syncs fast and leaves room on a full disk. Its name
+//! has a new salt, which voids whatever it held before.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+
+use super::Tail;
+use crate::store::Options;
+use crate::store::disk::{Disk, allow};
+use crate::store::job::{Backoff, Job, JobKind, Outcome, with_reserve};
+use crate::store::names::{JournalId, Name, RESERVE};
+
+/// One to carry the oldest file's facts forward into, and one for settlements meanwhile.
+const LEAST_SPARES: usize = 2;
+const MOST_SPARES: usize = 3;
+
+#[derive(Clone)]
+pub struct JournalFile {
+    pub name: Arc<str>,
+    pub number: u32,
+    pub salt: u64,
+    pub length: u64,
+}
+
+impl JournalFile {
+    pub fn new(journal: JournalId, number: u32, salt: u64, length: u64) -> Self {
+        Self { name: Name::Journal { journal, number, salt }.to_string().into(), number, salt, length }
+    }
+}
+
+/// One at a time, so that files vanish oldest first and appear in the order of their numbers.
+#[derive(Clone)]
+enum Step {
+    Make(JournalFile),
+    Reuse(Arc<str>, JournalFile),
+    Remove(Arc<str>),
+}
+
+pub struct Files {
+    id: JournalId,
+    options: Options,
+    random: fastrand::Rng,
+    used: VecDeque<JournalFile>,
+    spare: VecDeque<JournalFile>,
+    offset: u64,
+    last_number: u32,
+    /// The files below this number are not needed once the group with that sequence number is synced.
+    retired: (u32, u64),
+    step: Option<Step>,
+    is_stepping: bool,
+    /// A group is waiting for a file.
+    is_awaited: bool,
+    backoff: Backoff,
+}
+
+impl Files {
+    pub fn new(id: JournalId, tail: Tail, options: &Options, random: fastrand::Rng) -> Self {
+        Self {
+            id,
+            options: *options,
+            random,
+            last_number: tail.spare.back().or(tail.used.back()).map_or(0, |file| file.number),
+            used: tail.used,
+            spare: tail.spare,
+            offset: tail.offset,
+            retired: (0, 0),
+            step: None,
+            is_stepping: false,
+            is_awaited: false,
+            backoff: Backoff::default(),
+        }
+    }
+
+    pub fn id(&self) -> JournalId {
+        self.id
+    }
+
+    /// What is stated now goes to the file of this number, or to a later one. Never 0.
+    #[inline]
+    pub fn current(&self) -> u32 {
+        self.used.back().map_or(1, |file| file.number)
+    }
+
+    pub fn oldest_needed(&self) -> u32 {
+        self.used.front().map_or(0, |file| file.number).max(self.retired.0)
+    }
+
+    /// Finds a group its place. One that is larger than a file makes the file longer.
+    pub fn place(&mut self, bytes: u64) -> Option<(JournalFile, u64)> {
+        let fits =
+            self.used.back().is_some_and(|file| self.offset == 0 || self.offset + bytes <= file.length);
+        self.is_awaited = !fits && self.spare.is_empty();
+        if !fits {
+            self.used.push_back(self.spare.pop_front()?);
+            self.offset = 0;
+        }
+        let file = self.used.back_mut()?;
+        self.offset += bytes;
+        file.length = file.length.max(self.offset);
+        Some((file.clone(), self.offset - bytes))
+    }
+
+    /// If it is time to free files: the number below which they should go. `live_bytes` is what it would
+    /// take to state everything again.
+    pub fn wants_retired(&self, live_bytes: u64) -> Option<u32> {
+        let count = self.used.len();
+        if count < 2 || self.used[0].number < self.retired.0 {
+            return None;
+        }
+        let closed_bytes = || self.used.range(..count - 1).map(|file| file.length).sum::<u64>();
+        if self.is_starved() {
+            // One file at a time fits into the spares. Without enough that is dead, it would gain nothing.
+            (closed_bytes() > live_bytes + live_bytes / 8).then(|| self.used[1].number)
+        } else {
+            // The last full file stays: with consumers that keep up, it holds all that is live.
+            (count > 2 && closed_bytes() > 2 * live_bytes).then(|| self.used[count - 2].number)
+        }
+    }
+
+    pub fn retire(&mut self, below: u32, once_synced: u64) {
+        self.retired = (below, once_synced);
+    }
+
+    #[inline]
+    pub fn is_starved(&self) -> bool {
+        self.backoff.is_short() && self.spare.len() < LEAST_SPARES
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.is_awaited && self.spare.is_empty()
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.is_awaited() && self.backoff.deadline().is_some()
+    }
+
+    pub fn is_stepping(&self) -> bool {
+        self.is_stepping
+    }
+
+    pub fn deadline(&self) -> Option<u64> {
+        self.backoff.deadline()
+    }
+
+    fn next_file(&mut self) -> JournalFile {
+        self.last_number += 1;
+        JournalFile::new(self.id, self.last_number, self.random.u64(..), self.options.journal_file_bytes)
+    }
+
+    fn next_step(&mut self, synced: u64, is_pausing: bool) -> Option<Step> {
+        let (below, once_synced) = self.retired;
+        if let Some(old) = self.used.pop_front_if(|file| file.number < below && once_synced <= synced) {
+            let is_wanted = self.spare.len() < MOST_SPARES && old.length >= self.options.journal_file_bytes;
+            return Some(if is_wanted {
+                Step::Reuse(old.name, self.next_file())
+            } else {
+                Step::Remove(old.name)
+            });
+        }
+        let is_in_use = self.is_awaited || !self.used.is_empty();
+        (is_in_use && self.spare.len() < LEAST_SPARES && !is_pausing).then(|| Step::Make(self.next_file()))
+    }
+
+    pub fn next_job(&mut self, synced: u64, now_ms: u64) -> Option<Job> {
+        let is_pausing = self.backoff.is_pausing(now_ms);
+        if self.is_stepping || (is_pausing && self.step.is_some()) {
+            return None;
+        }
+        let step = self.step.take().or_else(|| self.next_step(synced, is_pausing))?;
+        (self.step, self.is_stepping) = (Some(step.clone()), true);
+        let is_urgent = self.is_awaited() && !self.used.is_empty();
+        let reserve_bytes = (self.spare.len() + 1 >= LEAST_SPARES).then_some(self.options.reserve_bytes);
+        Some(Job::new(JobKind::Journal, move |disk| {
+            Outcome::JournalFile(step.run(disk, is_urgent, reserve_bytes))
+        }))
+    }
+
+    pub fn complete(&mut self, result: io::Result<()>, now_ms: u64) -> Result<(), String> {
+        self.is_stepping = false;
+        let is_done = self.backoff.judge("prepare a journal file", result, now_ms)?;
+        match self.step.take_if(|step| is_done || matches!(step, Step::Make(_))) {
+            Some(Step::Make(file) | Step::Reuse(_, file)) if is_done => self.spare.push_back(file),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl Step {
+    /// It may run again after a shortage.
+    fn run(&self, disk: &dyn Disk, is_urgent: bool, reserve_bytes: Option<u64>) -> io::Result<()> {
+        match self {
+            Self::Make(file) if is_urgent => with_reserve(disk, || make(disk, file))?,
+            Self::Make(file) => make(disk, file)?,
+            Self::Remove(old) => allow(ErrorKind::NotFound, disk.remove(old))?,
+            Self::Reuse(old, file) => allow(ErrorKind::NotFound, disk.rename(old, &file.name))?,
+        }
+        disk.sync_folder()?;
+        if let Self::Reuse(_, file) = self
+            && disk.length(&file.name)? > file.length
+        {
+            disk.truncate(&file.name, file.length)?;
+        }
+        reserve_bytes.inspect(|&bytes| make_reserve(disk, bytes));
+        Ok(())
+    }
+}
+
+fn make(disk: &dyn Disk, file: &JournalFile) -> io::Result<()> {
+    let zeros = vec![0; file.length.min(256 << 10) as usize];
+    let fill = |offset: u64| {
+        disk.write(&file.name, offset, &zeros[..zeros.len().min((file.length - offset) as usize)])
+    };
+    disk.create(&file.name)?;
+    let result =
+        (0..file.length).step_by(zeros.len()).try_for_each(fill).and_then(|()| disk.sync(&file.name));
+    if result.is_err() {
+        disk.remove(&file.name)?;
+    }
+    result
+}
+
+/// Without room for it, the journal still has its spares; the next step tries again.
+fn make_reserve(disk: &dyn Disk, bytes: u64) {
+    if !disk.length(RESERVE).is_ok_and(|length| length >= bytes)
+        && disk.create(RESERVE).and_then(|()| disk.allocate(RESERVE, bytes)).is_err()
+    {
+        disk.remove(RESERVE).ok();
+    }
+}
