@@ -1,7 +1,26 @@
 //! Drives an engine: the executor, its sockets, its disk and its links to other threads.
+//!
+//! `threads` starts the shards. Each runs one task, the `driver`, which the reactor wakes with news of
+//! its `acceptor`s and `sockets`, and which other threads wake through its `mailbox`.
 
+mod acceptor;
 mod clock;
+mod disk;
+mod driver;
+mod listener;
 mod mailbox;
+mod process;
+mod ready;
+mod sleep;
+mod sockets;
+mod stream;
+mod threads;
+mod tls;
 
+pub use acceptor::{Room, canonical};
 pub use clock::Clock;
+pub use listener::{Listener, TcpOptions};
 pub use mailbox::Mailboxes;
+pub use process::{prepare_process, socket_limit};
+pub use threads::{Shared, default_shard_count, start};
+pub use tls::{LoginFrom, Tls, TlsSettings, cryptography};

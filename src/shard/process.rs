@@ -1,0 +1,30 @@
+//! What the shards need of the process as a whole.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Descriptors that clients must leave to the rest of the broker, and to each shard's rings and store.
+const RESERVED_FILES: u64 = 64;
+const RESERVED_FILES_PER_SHARD: u64 = 24;
+
+/// Call it while the process has one thread: with more, glommio's set-up takes tens of milliseconds.
+pub fn prepare_process() {
+    glommio::early_init();
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let Rlimit { maximum, .. } = getrlimit(resource);
+        // The limit that we have will do if the kernel refuses.
+        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+}
+
+/// How many sockets clients may have, so that the store can always open its files.
+pub fn socket_limit(shard_count: u16) -> usize {
+    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let reserved = RESERVED_FILES + RESERVED_FILES_PER_SHARD * u64::from(shard_count);
+    (files - reserved.min(files / 4 * 3)) as usize
+}
+
+/// Gives this thread's free memory back to the kernel.
+pub fn return_free_memory() {
+    // SAFETY: `mi_collect` takes no pointer, and may be called on any thread at any time.
+    unsafe { libmimalloc_sys::mi_collect(true) }
+}

@@ -1,0 +1,168 @@
+//! One client's byte stream, plain or TLS. Nothing here waits: the reactor reports when to try again.
+
+use std::io::{self, BufRead, ErrorKind, IoSlice, Write};
+use std::net::Shutdown;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use futures_lite::{AsyncRead, AsyncWrite};
+use glommio::net::TcpStream;
+use rustls::ServerConnection;
+
+/// The most that one read hands to the engine.
+pub const READ_BYTES: usize = 256 * 1024;
+/// A read can complete a TLS record that began in the one before.
+const TLS_RECORD_BYTES: usize = 17 * 1024;
+
+/// Shared by all the streams of a shard.
+pub struct ReadBuffers {
+    wire: Vec<u8>,
+    plain: Vec<u8>,
+}
+
+impl ReadBuffers {
+    pub fn new() -> Self {
+        Self { wire: vec![0; READ_BYTES], plain: Vec::new() }
+    }
+}
+
+#[derive(Default)]
+pub struct Input<'a> {
+    pub bytes: &'a [u8],
+    /// More may be waiting, and the reactor will not say so.
+    pub more: bool,
+    /// Nothing follows these bytes.
+    pub ended: bool,
+}
+
+pub struct Stream {
+    tcp: Tcp,
+    tls: Option<Box<ServerConnection>>,
+    readable: Waker,
+}
+
+struct Tcp {
+    stream: TcpStream,
+    writable: Waker,
+    /// The kernel's buffer is full, so there is no point in sending until the reactor says so.
+    blocked: bool,
+}
+
+impl Stream {
+    pub fn new(stream: TcpStream, tls: Option<ServerConnection>, readable: Waker, writable: Waker) -> Self {
+        let tls = tls.map(|mut session| {
+            session.set_buffer_limit(Some(READ_BYTES));
+            Box::new(session)
+        });
+        Self { tcp: Tcp { stream, writable, blocked: false }, tls, readable }
+    }
+
+    pub fn tls(&self) -> Option<&ServerConnection> {
+        self.tls.as_deref()
+    }
+
+    /// Reads about `limit` bytes at most.
+    pub fn read<'a>(&mut self, buffers: &'a mut ReadBuffers, limit: usize) -> io::Result<Input<'a>> {
+        let limit = if self.tls.is_some() { limit.min(READ_BYTES - TLS_RECORD_BYTES) } else { limit };
+        let input = self.read_wire(&mut buffers.wire[..limit])?;
+        let Some(session) = &mut self.tls else { return Ok(input) };
+        buffers.plain.clear();
+        let closed = decrypt(session, input.bytes, &mut buffers.plain)?;
+        Ok(Input { bytes: &buffers.plain, more: input.more, ended: input.ended || closed })
+    }
+
+    /// Reads and drops what a closing client still sends.
+    pub fn discard<'a>(&mut self, buffers: &'a mut ReadBuffers) -> io::Result<Input<'a>> {
+        self.read_wire(&mut buffers.wire)
+    }
+
+    fn read_wire<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<Input<'a>> {
+        let context = &mut Context::from_waker(&self.readable);
+        let Poll::Ready(length) = Pin::new(&mut self.tcp.stream).poll_read(context, buffer)? else {
+            return Ok(Input::default());
+        };
+        // After a short read glommio watches the socket. Reading again leaves our waker with that
+        // watch, and makes no system call.
+        let ended = length == 0;
+        let more = length == buffer.len()
+            || (!ended && Pin::new(&mut self.tcp.stream).poll_read(context, &mut []).is_ready());
+        Ok(Input { bytes: &buffer[..length], more, ended })
+    }
+
+    pub fn unblock(&mut self) {
+        self.tcp.blocked = false;
+    }
+
+    /// Sends what the kernel will take, and says how much of `bytes` that was.
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut taken = 0;
+        while !self.tcp.blocked {
+            let result = match &mut self.tls {
+                Some(session) if session.wants_write() => session.write_tls(&mut self.tcp).map(|_| 0),
+                _ if taken == bytes.len() => break,
+                Some(session) => session.writer().write(&bytes[taken..]),
+                None => self.tcp.write(&bytes[taken..]),
+            };
+            match result {
+                Ok(length) => taken += length,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.tcp.blocked = true,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(taken)
+    }
+
+    /// Tells the client that nothing more will come. To be repeated whenever the stream is unblocked.
+    pub fn shut_down(&mut self) -> io::Result<()> {
+        if let Some(session) = &mut self.tls {
+            session.send_close_notify();
+            self.write(&[])?;
+            if self.tcp.blocked {
+                return Ok(());
+            }
+        }
+        let context = &mut Context::from_waker(&self.tcp.writable);
+        self.tcp.stream.poll_shutdown(context, Shutdown::Write).map_err(io::Error::from)?.is_ready();
+        Ok(())
+    }
+}
+
+/// True if the client has said that it is done.
+fn decrypt(session: &mut ServerConnection, mut wire: &[u8], plain: &mut Vec<u8>) -> io::Result<bool> {
+    while !wire.is_empty() {
+        session.read_tls(&mut wire)?;
+        let state = session.process_new_packets().map_err(io::Error::other)?;
+        let mut reader = session.reader();
+        while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
+            plain.extend_from_slice(chunk);
+            let length = chunk.len();
+            reader.consume(length);
+        }
+        if state.peer_has_closed() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+impl Write for Tcp {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        or_would_block(Pin::new(&mut self.stream).poll_write(&mut Context::from_waker(&self.writable), bytes))
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        let context = &mut Context::from_waker(&self.writable);
+        or_would_block(Pin::new(&mut self.stream).poll_write_vectored(context, slices))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn or_would_block(poll: Poll<io::Result<usize>>) -> io::Result<usize> {
+    match poll {
+        Poll::Ready(result) => result,
+        Poll::Pending => Err(ErrorKind::WouldBlock.into()),
+    }
+}

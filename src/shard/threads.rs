@@ -1,0 +1,120 @@
+//! Starts the shards: one thread and one glommio executor each, pinned when they fill the CPUs.
+
+use std::net::TcpListener;
+use std::sync::atomic::AtomicU16;
+use std::sync::{Arc, mpsc};
+use std::task::Poll;
+use std::time::Duration;
+use std::{future, io, thread};
+
+use glommio::{LocalExecutorBuilder, Placement};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use super::driver::Driver;
+use super::{Clock, Listener, Mailboxes, Room, Tls};
+use crate::client::Settings;
+use crate::engine::{Envelope, Notice};
+use crate::store::{Disk, Recovered};
+use crate::topology::Topology;
+
+/// A pinned shard looks for more work this long before it sleeps: about one round trip to a client or
+/// another shard, which sleeping would make several times longer.
+const SPIN: Duration = Duration::from_micros(25);
+
+/// What all the shards have in common.
+pub struct Shared {
+    pub mailboxes: Mailboxes<Envelope>,
+    pub clock: Clock,
+    pub disk: Arc<dyn Disk>,
+    pub settings: Arc<Settings>,
+    pub secret: [u8; 32],
+    pub room: Arc<Room>,
+    /// Hands a notice to the control thread, without waiting.
+    pub notify: Box<dyn Fn(Notice) + Send + Sync>,
+    /// Called as each shard ends, with the cause if it failed.
+    pub on_end: Box<dyn Fn(Result<(), String>) + Send + Sync>,
+    /// The shards that have not yet closed their clients: all of them at first.
+    pub serving: AtomicU16,
+}
+
+/// What is one shard's own.
+pub(super) struct Seat {
+    pub shard: u16,
+    pub topology: Topology,
+    pub recovered: Recovered,
+    pub listeners: Vec<(TcpListener, Option<Arc<Tls>>)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot start a shard's thread: {0}; use fewer --shards")]
+    Thread(#[from] io::Error),
+    #[error(
+        "cannot use io_uring ({0}); Leveret needs Linux 5.14 or later, the sysctl kernel.io_uring_disabled=0, \
+         a seccomp profile that allows io_uring (Docker's default does not), and 256 KiB of locked memory \
+         for each shard (ulimit -l)"
+    )]
+    IoUring(String),
+}
+
+/// One for each CPU that we may use: the affinity mask, or the cgroup's quota if that is less.
+pub fn default_shard_count() -> u16 {
+    thread::available_parallelism().map_or(1, |count| count.get().try_into().unwrap_or(u16::MAX))
+}
+
+/// Returns when every shard is serving. They end after `Envelope::Stop`.
+pub fn start(
+    shared: Shared,
+    topology: &Topology,
+    stores: Vec<Recovered>,
+    mut listeners: Vec<Listener>,
+) -> Result<(), StartError> {
+    let mask = sched_getaffinity(None).map_err(io::Error::from)?;
+    let cpus: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect();
+    let (shared, shard_count) = (Arc::new(shared), stores.len());
+    let (started, starts) = mpsc::channel();
+    for (shard, recovered) in (0..).zip(stores) {
+        let own = |listener: &mut Listener| Some((listener.sockets.pop()?, listener.tls.clone()));
+        let listeners = listeners.iter_mut().filter_map(own).collect();
+        let seat = Seat { shard, topology: topology.clone(), recovered, listeners };
+        let placement = match cpus.len() == shard_count {
+            true => Placement::Fixed(cpus[usize::from(shard)]),
+            false => Placement::Unbound,
+        };
+        let (shared, started) = (shared.clone(), started.clone());
+        thread::Builder::new()
+            .name(format!("shard-{shard}"))
+            .spawn(move || run(seat, shared, placement, started))?;
+    }
+    drop(started);
+    starts.iter().take(shard_count).collect()
+}
+
+fn run(seat: Seat, shared: Arc<Shared>, placement: Placement, started: mpsc::Sender<Result<(), StartError>>) {
+    let _report_panic = ReportPanic(&shared);
+    let executor = match LocalExecutorBuilder::new(placement).io_memory(0).spin_before_park(SPIN).make() {
+        Ok(executor) => executor,
+        Err(error) => {
+            let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+            return drop(started.send(Err(StartError::IoUring(cause))));
+        }
+    };
+    executor.run(async {
+        let task = future::poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+        let mut driver = Driver::new(seat, shared.clone(), &task);
+        let _ = started.send(Ok(()));
+        drop(started);
+        (shared.on_end)(future::poll_fn(|_| driver.poll()).await);
+    });
+}
+
+/// Where a panic unwinds, as in a debug build, the broker must still not live on without the shard.
+struct ReportPanic<'a>(&'a Shared);
+
+impl Drop for ReportPanic<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            (self.0.on_end)(Err("a shard panicked".into()));
+        }
+    }
+}
