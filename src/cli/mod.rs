@@ -1,0 +1,100 @@
+//! The `leveret` command: its arguments, its configuration, and the broker's start and stop.
+
+mod config;
+mod listeners;
+mod manage;
+mod serve;
+mod web;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::{env, fs, io};
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// An error is one line for a person: the cause and, where we know it, the remedy.
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+#[derive(Parser)]
+#[command(name = "leveret", version, about)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// The broker's data folder [default: $XDG_DATA_HOME/leveret, or ~/.local/share/leveret]
+    #[arg(long, global = true, env = "LEVERET_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the broker
+    Serve(config::Flags),
+    #[command(flatten)]
+    Manage(manage::Command),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
+    // A reader such as `head` may leave early.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("leveret: {}", manage::printable(&error.to_string()));
+    ExitCode::FAILURE
+}
+
+fn run(arguments: Arguments) -> Outcome {
+    let data_folder = || arguments.data_dir.map_or_else(default_data_folder, Ok);
+    match arguments.command {
+        Command::Serve(flags) => {
+            let config = config::Config::load(&flags, &|name| env::var(name).ok())?;
+            if flags.print_config {
+                print(format!("{config:#?}\n"))
+            } else {
+                serve::run(config, &data_folder()?)
+            }
+        }
+        Command::Manage(command) => manage::run(command, data_folder),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "leveret", &mut script);
+            print(script)
+        }
+    }
+}
+
+fn default_data_folder() -> Outcome<PathBuf> {
+    let named = env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let base = named.or_else(|| Some(env::home_dir()?.join(".local/share")));
+    Ok(base.ok_or("there is no home folder to keep data in; give --data-dir")?.join("leveret"))
+}
+
+/// Unlike `print!`, it does not panic when the reader has gone.
+fn print(text: impl AsRef<[u8]>) -> Outcome {
+    Ok(io::Write::write_all(&mut io::stdout(), text.as_ref())?)
+}
+
+/// Reads UTF-8, or UTF-16 as Windows marks it.
+fn read_text(path: &Path) -> Outcome<String> {
+    let bytes = fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(format!("{path:?} is not UTF-8 text; save it as UTF-8").into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_commands_are_well_formed_and_every_flag_of_serve_has_its_variable() {
+        Arguments::command().debug_assert();
+        for flag in Arguments::command().find_subcommand("serve").unwrap().get_arguments() {
+            let variable = format!("LEVERET_{}", flag.get_id().as_str().to_uppercase());
+            assert_eq!(flag.get_env(), Some(variable.as_ref()));
+        }
+    }
+}

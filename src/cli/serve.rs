@@ -1,0 +1,237 @@
+//! `leveret serve`: starts the parts in their order, and stops them in the reverse.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, mem};
+
+use rustix::fs::Mode;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use super::config::{Config, LogFormat};
+use super::listeners::{self, Listeners, Port};
+use super::{Outcome, print, read_text, web};
+use crate::control::{self, Control, Limits};
+use crate::engine::Envelope;
+use crate::shard::{self, Mailboxes, Room, Shared};
+use crate::store::{self, DataFolder};
+use crate::topology::FirstStart;
+
+/// The stores together may fill this share of the memory that we may use.
+const STORE_MEMORY_DIVISOR: u64 = 8;
+
+/// A broker that is serving.
+struct Running {
+    ports: Vec<Port>,
+    mailboxes: Mailboxes<Envelope>,
+    control: control::Handle,
+    shard_ends: UnboundedReceiver<Result<(), String>>,
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hang_up: Signal,
+}
+
+pub fn run(config: Config, data_folder: &Path) -> Outcome {
+    shard::prepare_process();
+    rustix::process::umask(Mode::RWXG | Mode::RWXO);
+    start_logging(&config);
+    if !config.unused.is_empty() {
+        tracing::warn!("these settings have no effect in Leveret: {}", config.unused.join(", "));
+    }
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let mut signals = Signals {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hang_up: signal(SignalKind::hangup())?,
+        };
+        let mut running = start(config, data_folder)?;
+        let outcome = running.serve(&mut signals).await;
+        web::remove_owner(data_folder);
+        outcome
+    })
+}
+
+fn start_logging(config: &Config) {
+    let level = config.log_level.unwrap_or(LevelFilter::INFO);
+    // glommio warns of each buffer that it could not lock in memory, though we use none.
+    let filter = Targets::new().with_target("leveret", level).with_default(level.min(LevelFilter::ERROR));
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    let lines = match config.log_format {
+        LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(lines.with_filter(filter)).init();
+}
+
+fn start(config: Config, data_folder: &Path) -> Outcome<Running> {
+    let ports = listeners::prepare(&config)?;
+    let definitions = config.definitions.as_deref().map(read_definitions).transpose()?;
+    let folder = DataFolder::open(data_folder)?;
+    let shard_count = config.shards.unwrap_or_else(shard::default_shard_count);
+
+    let mut control = Control::open(&folder.topology_path(), shard_count, config.topology.clone())?;
+    set_up(&mut control, &config, definitions)?;
+    let (topology, clock, disk) = (control.topology().clone(), control.clock(), folder.disk());
+    // The lock must last as long as any thread may write, which is until the process ends.
+    mem::forget(folder);
+    let mut options = store::Options::default();
+    let store_share = control::usable_memory() / STORE_MEMORY_DIVISOR / u64::from(shard_count);
+    options.memory_bytes = options.memory_bytes.min(store_share as usize);
+    let stores = store::open(disk.clone(), shard_count, &|id| topology.queue_by_id(id).is_some(), options)?;
+
+    let Listeners { ports, amqp, web } = Listeners::open(ports, shard_count, &config.tcp)?;
+    let mailboxes = Mailboxes::new(shard_count);
+    let limits =
+        Limits { memory: config.memory.unwrap_or(Limits::default().memory), disk_free: config.disk_free };
+    let control = control.start(mailboxes.clone(), limits)?;
+
+    // The HTTP API has room of its own, so that an operator gets in when clients have filled theirs.
+    let sockets = shard::socket_limit(shard_count);
+    let web_sockets = sockets.div_ceil(8).min(1024);
+    let amqp_sockets = (sockets - web_sockets).min(config.connection_max.unwrap_or(usize::MAX));
+    let mut secret = [0; 32];
+    getrandom::fill(&mut secret).map_err(|error| format!("cannot get random bytes: {error}"))?;
+    let (ended, shard_ends) = unbounded_channel();
+    let notified = control.clone();
+    let shared = Shared {
+        mailboxes: mailboxes.clone(),
+        clock,
+        disk,
+        settings: Arc::new(config.client),
+        secret,
+        room: Room::new(amqp_sockets),
+        notify: Box::new(move |notice| notified.notify(notice)),
+        on_end: Box::new(move |outcome| drop(ended.send(outcome))),
+        serving: shard_count.into(),
+    };
+    shard::start(shared, &topology, stores, amqp)?;
+
+    let running = Running { ports, mailboxes, control, shard_ends };
+    running.start_web(web, Room::new(web_sockets), data_folder)?;
+    running.announce(data_folder);
+    Ok(running)
+}
+
+/// The file, or the folder's JSON files in the order of their names.
+fn read_definitions(path: &Path) -> Outcome<Vec<(PathBuf, String)>> {
+    let mut paths = vec![path.to_owned()];
+    if path.is_dir() {
+        let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        paths = entries.map_err(|error| format!("cannot read {path:?}: {error}"))?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")));
+        paths.sort();
+    }
+    paths.into_iter().map(|path| read_text(&path).map(|text| (path, text))).collect()
+}
+
+fn set_up(control: &mut Control, config: &Config, definitions: Option<Vec<(PathBuf, String)>>) -> Outcome {
+    if definitions.is_some() {
+        return Err("definitions cannot be imported yet".into());
+    }
+    let (given, usual) = (&config.first, FirstStart::default());
+    let password = given.password.as_ref().map(|password| password.0.clone());
+    let wants_user = definitions.is_none() || password.is_some() || given.user.is_some();
+    let user = usual.user.filter(|_| wants_user);
+    let [configure, write, read] = usual.permissions;
+    let first_start = FirstStart {
+        vhost: given.vhost.clone().unwrap_or(usual.vhost),
+        user: user.map(|guest| (given.user.clone().unwrap_or(guest.0), password.unwrap_or(guest.1))),
+        tags: given.tags.clone().unwrap_or(usual.tags),
+        permissions: [(&given.configure, configure), (&given.write, write), (&given.read, read)]
+            .map(|(given, usual)| given.clone().unwrap_or(usual)),
+    };
+    control.set_up(|planner, first| {
+        if first {
+            planner.first_start(&first_start)?;
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+impl Running {
+    fn start_web(
+        &self,
+        sockets: Vec<(usize, std::net::TcpListener)>,
+        room: Arc<Room>,
+        folder: &Path,
+    ) -> Outcome {
+        for (index, socket) in sockets {
+            let Port { tls, .. } = &self.ports[index];
+            let socket = tokio::net::TcpListener::from_std(socket)?;
+            tokio::spawn(web::serve_tcp(socket, tls.clone(), axum::Router::new(), room.clone()));
+        }
+        let owner = web::bind_owner(folder)
+            .map_err(|error| format!("cannot make a socket in {folder:?}: {error}"))?;
+        tokio::spawn(web::serve_owner(owner, axum::Router::new()));
+        Ok(())
+    }
+
+    fn announce(&self, data_folder: &Path) {
+        let mut lines: Vec<_> = self.ports.iter().map(Port::describe).collect();
+        lines.push(format!("Data:       {}", data_folder.display()));
+        if self.ports.iter().all(|port| port.address.ip().is_loopback()) {
+            lines.push(
+                "Only this machine can connect. For others, add a user with `leveret user add` and give \
+                 --amqp-listen 0.0.0.0:5672."
+                    .into(),
+            );
+        }
+        let shards = match self.mailboxes.shard_count() {
+            1 => "1 shard".into(),
+            count => format!("{count} shards"),
+        };
+        lines.push(format!("Leveret {} is ready, with {shards}.\n", env!("CARGO_PKG_VERSION")));
+        // The broker serves whether or not anybody reads this.
+        let _ = print(lines.join("\n"));
+    }
+
+    async fn serve(&mut self, signals: &mut Signals) -> Outcome {
+        let (mut serving, mut stopping) = (self.mailboxes.shard_count(), false);
+        while serving > 0 {
+            tokio::select! {
+                Some(ended) = self.shard_ends.recv() => {
+                    ended.map_err(|cause| format!("stopped: {cause}"))?;
+                    serving -= 1;
+                    continue;
+                }
+                cause = self.control.failed() => return Err(format!("stopped: {cause}").into()),
+                _ = signals.hang_up.recv() => {
+                    self.reload_certificates();
+                    continue;
+                }
+                _ = signals.terminate.recv() => {}
+                _ = signals.interrupt.recv() => {}
+            }
+            if !mem::replace(&mut stopping, true) {
+                tracing::info!("stopping");
+                self.mailboxes.broadcast(|_| Envelope::Stop);
+            }
+        }
+        self.control.stop();
+        tracing::info!("stopped");
+        Ok(())
+    }
+
+    fn reload_certificates(&self) {
+        for port in &self.ports {
+            match port.tls.as_ref().map(|tls| tls.reload()) {
+                Some(Ok(())) => tracing::info!(listener = %port.address, "reloaded the certificates"),
+                Some(Err(error)) => {
+                    tracing::error!(listener = %port.address, "kept the old certificates: {error}")
+                }
+                None => {}
+            }
+        }
+    }
+}
