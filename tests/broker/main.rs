@@ -1,0 +1,15 @@
+//! Tests of the real binary. They share one executable, since linking each takes a while.
+
+mod buffers;
+mod commands;
+mod configuration;
+mod layering;
+mod lifecycle;
+mod messaging;
+mod order;
+#[path = "../support/mod.rs"]
+mod support;
+mod tls;
+
+/// Nothing that a client sees may depend on the number of shards.
+const SHARD_COUNTS: [u16; 2] = [1, 3];
