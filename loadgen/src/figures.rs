@@ -1,14 +1,12 @@
 //! Numbers for people, to three significant digits.
 
 pub fn plain(value: f64) -> String {
-    let decimals = if value >= 99.95 || value == 0.0 {
-        0
-    } else if value >= 9.995 {
-        1
-    } else {
-        2
+    let scale = match value {
+        ..10.0 => 100.0,
+        ..100.0 => 10.0,
+        _ => 1.0,
     };
-    format!("{value:.decimals$}")
+    ((value * scale).round() / scale).to_string()
 }
 
 fn scaled(value: f64, units: [&str; 3]) -> String {
@@ -22,4 +20,23 @@ fn scaled(value: f64, units: [&str; 3]) -> String {
 
 pub fn time(microseconds: f64) -> String {
     scaled(microseconds, [" µs", " ms", " s"])
+}
+
+pub fn count(count: f64) -> String {
+    scaled(count, ["", "k", "M"])
+}
+
+pub fn rate(per_second: f64) -> String {
+    count(per_second) + "/s"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_up_moves_to_the_next_unit() {
+        assert_eq!([0.0, 7.126, 999.4, 999.6, 99_960.0].map(count), ["0", "7.13", "999", "1k", "100k"]);
+        assert_eq!([52.0, 1500.0, 999_700.0].map(time), ["52 µs", "1.5 ms", "1 s"]);
+    }
 }

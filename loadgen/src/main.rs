@@ -1,10 +1,14 @@
 //! A load generator for AMQP 0-9-1 brokers that checks what it measures. `docs/loadgen.md` is its manual.
 
+mod claims;
+mod compare;
 mod figures;
 mod interrupt;
 mod net;
 mod presets;
+mod report;
 mod run;
+mod trial;
 mod workload;
 
 use std::io::Write;
@@ -18,8 +22,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::presets::Preset;
 use crate::workload::Workload;
 
-const DEFAULT_URL: &str = "amqp://guest:guest@127.0.0.1:5672";
-
 #[derive(Parser)]
 #[command(version, about)]
 struct Cli {
@@ -32,15 +34,18 @@ enum Command {
     /// Run one workload on one broker
     #[command(args_override_self = true)]
     Run(Box<RunOptions>),
+    /// Run the named workloads on several brokers, and give medians, spread and ratios
+    Compare(compare::Options),
+    /// Measure a broker against a widely quoted table of throughput, latency, reliability and availability
+    Claims(claims::Options),
     /// List the named workloads and their options
     Workloads,
 }
 
 #[derive(Args)]
 struct RunOptions {
-    /// The broker: amqp://USER:PASSWORD@HOST:PORT/VHOST, or amqps://…?cacertfile=PATH
-    #[arg(long, env = "AMQP_URL", hide_env_values = true, default_value = DEFAULT_URL)]
-    url: String,
+    #[command(flatten)]
+    url: net::Url,
     /// Start from a named workload; other options override its own
     #[arg(long = "workload", value_name = "NAME", value_parser = presets::find)]
     preset: Option<&'static Preset>,
@@ -63,11 +68,6 @@ fn parse_command() -> Command {
     }
 }
 
-fn print(json: bool, report: &(impl serde::Serialize + std::fmt::Display)) -> Result<()> {
-    let text = if json { serde_json::to_string(report)? + "\n" } else { report.to_string() };
-    Ok(std::io::stdout().write_all(text.as_bytes())?)
-}
-
 /// Tells whether all checks passed.
 fn execute(command: Command) -> Result<bool> {
     interrupt::install()?;
@@ -78,11 +78,13 @@ fn execute(command: Command) -> Result<bool> {
         .with_finish(ProgressFinish::AndClear);
     match command {
         Command::Run(options) => {
-            let outcome = run::run(&options.url.parse()?, &options.workload, &progress)?;
+            let outcome = run::run(&options.url.endpoint()?, &options.workload, &progress)?;
             progress.finish_and_clear();
-            print(options.json, &outcome)?;
+            report::print(options.json, &outcome, &outcome)?;
             Ok(outcome.passed)
         }
+        Command::Compare(options) => compare::execute(&options, &progress),
+        Command::Claims(options) => claims::execute(&options, &progress),
         Command::Workloads => {
             for Preset { name, options } in presets::PRESETS {
                 writeln!(std::io::stdout(), "{name:<14}{options}")?;

@@ -10,6 +10,25 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
+/// The option that names a broker. It is parsed late, because clap would print a bad value, password and all.
+#[derive(clap::Args)]
+pub struct Url {
+    /// The broker: amqp://USER:PASSWORD@HOST:PORT/VHOST, or amqps://…?cacertfile=PATH
+    #[arg(
+        long,
+        env = "LEVERET_LOADGEN_URL",
+        hide_env_values = true,
+        default_value = "amqp://127.0.0.1:5672"
+    )]
+    url: String,
+}
+
+impl Url {
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        self.url.parse()
+    }
+}
+
 #[derive(Clone)]
 pub struct Endpoint {
     pub host: String,

@@ -2,6 +2,7 @@
 //!
 //! It blocks while it is set up with `call`. After `register` it is driven by readiness.
 
+use std::fmt;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
@@ -28,6 +29,21 @@ pub struct Broker {
     pub address: String,
     pub product: String,
     pub version: String,
+}
+
+impl Broker {
+    /// Logs in and out again.
+    pub fn at(endpoint: &Endpoint) -> Result<Self> {
+        let link = Link::open(endpoint, Duration::from_secs(10))?;
+        let broker = link.broker.clone();
+        link.close().map(|()| broker)
+    }
+}
+
+impl fmt::Display for Broker {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} {} at {}", self.product, self.version, self.address)
+    }
 }
 
 pub struct Link {
@@ -173,7 +189,7 @@ impl Link {
             self.input.resize(self.input.len() * 2, 0);
         }
         match self.transport.read(&mut self.input[self.input_end..]) {
-            Ok(0) => bail!("the broker hung up"),
+            Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the broker hung up").into()),
             Ok(count) => {
                 self.input_end += count;
                 self.heard = true;

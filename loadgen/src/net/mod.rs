@@ -4,5 +4,5 @@ mod endpoint;
 mod link;
 mod transport;
 
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, Url};
 pub use link::{Broker, Link, refuse_closing};

@@ -17,6 +17,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use indicatif::ProgressBar;
+pub use latency::Latency;
+pub use ledger::Faults;
 pub use outcome::Outcome;
 use session::Mark;
 pub use session::Session;

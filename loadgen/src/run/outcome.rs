@@ -84,8 +84,7 @@ impl Outcome {
 impl fmt::Display for Outcome {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let mut line = |name: &str, text: String| writeln!(formatter, "{name:<11}{text}");
-        let Broker { product, version, address } = &self.broker;
-        line("broker", format!("{product} {version} at {address}"))?;
+        line("broker", self.broker.to_string())?;
         let (first, last) =
             if self.workload.backlog { ("filled", "drained") } else { ("published", "received") };
         for (name, rate, total) in [

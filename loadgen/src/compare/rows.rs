@@ -1,0 +1,79 @@
+//! From runs to medians, spreads and ratios.
+
+use serde::Serialize;
+
+use super::{Contest, Entrant};
+use crate::report::Spread;
+use crate::run::{Latency, Outcome};
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unit {
+    PerSecond,
+    Microseconds,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub name: String,
+    pub unit: Unit,
+    pub cells: Vec<Cell>,
+}
+
+#[derive(Serialize)]
+pub struct Cell {
+    broker: String,
+    /// Absent if any run failed: a figure from a broker that loses messages means nothing.
+    #[serde(flatten)]
+    pub spread: Option<Spread>,
+    /// How many times better than the first broker.
+    pub ratio: Option<f64>,
+    pub loadgen_was_bottleneck: bool,
+}
+
+type Figure = fn(&Outcome) -> Option<f64>;
+
+fn timing(outcome: &Outcome) -> Option<&Latency> {
+    outcome.latency.as_ref().or(outcome.lateness.as_ref())
+}
+
+/// A workload's rows: its times if its rate is fixed, and otherwise its rates.
+pub(super) fn of(contest: &Contest, brokers: &[Entrant]) -> Vec<Row> {
+    let workload = &contest.workload;
+    let published: Figure = |outcome| Some(outcome.published_per_second);
+    let received: Figure = |outcome| Some(outcome.received_per_second);
+    let (unit, figures): (_, &[(&str, Figure)]) = if workload.consumers() == 0 {
+        (Unit::PerSecond, &[("", published)])
+    } else if workload.backlog {
+        (Unit::PerSecond, &[(", fill", published), (", drain", received)])
+    } else if workload.rate.is_some() {
+        (
+            Unit::Microseconds,
+            &[
+                (", median", |outcome| Some(timing(outcome)?.p50_us)),
+                (", p99", |outcome| Some(timing(outcome)?.p99_us)),
+            ],
+        )
+    } else {
+        (Unit::PerSecond, &[("", received)])
+    };
+    let row = |&(suffix, figure): &(&str, Figure)| {
+        let spread = |broker: usize| {
+            let values = contest.runs[broker].iter().map(|trial| figure(trial.sound().ok()?));
+            Spread::of(values.collect::<Option<Vec<_>>>()?)
+        };
+        let cells = brokers.iter().enumerate().map(|(index, entrant)| Cell {
+            broker: entrant.name.clone(),
+            spread: spread(index),
+            ratio: spread(index).zip(spread(0)).map(|(this, first)| match unit {
+                Unit::PerSecond => this.median / first.median,
+                Unit::Microseconds => first.median / this.median,
+            }),
+            loadgen_was_bottleneck: contest.runs[index]
+                .iter()
+                .any(|trial| trial.sound().is_ok_and(|outcome| outcome.loadgen_was_bottleneck)),
+        });
+        Row { name: format!("{}{suffix}", contest.name), unit, cells: cells.collect() }
+    };
+    figures.iter().map(row).collect()
+}
