@@ -10,6 +10,8 @@ mod properties;
 mod refusal;
 mod table;
 mod table_writer;
+#[cfg(test)]
+mod tests;
 mod value;
 mod wire;
 
