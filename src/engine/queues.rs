@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use super::Engine;
 use super::alarm_clock::{AlarmClock, Sleeper};
 use crate::message::QueueId;
+use crate::queue::errand::{Callback, Task};
 use crate::queue::{Event, Queue};
 use crate::store::{Lane, LaneKey};
 use crate::topology::QueueDefinition;
@@ -90,6 +91,13 @@ impl Engine {
             hosted.alarm_clock.cancel(&mut self.wheel);
             self.retired += hosted.queue.counters();
             hosted.queue.delete(&mut self.shared);
+        }
+    }
+
+    /// The callback is dropped uncalled if the queue is gone, or goes before the errand ends.
+    pub fn start_errand(&mut self, id: QueueId, task: Task, callback: Callback) {
+        if let Some(hosted) = self.queues.get_mut(&id) {
+            hosted.mark(&mut self.dirty).start_errand(task, callback, &self.shared);
         }
     }
 

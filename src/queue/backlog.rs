@@ -255,6 +255,45 @@ impl Backlog {
         }
     }
 
+    pub fn is_redelivered(&self, number: u8, position: u64) -> bool {
+        let Some(Some(level)) = self.levels.get(usize::from(number)) else { return false };
+        level.returned.get(&position).map_or(position < level.delivered_before, |returned| returned.1)
+    }
+
+    /// The first ready message of a level at or after a position.
+    pub fn scan(&self, number: u8, from: u64, store: &mut Store) -> Read {
+        let Some(Some(level)) = self.levels.get(usize::from(number)) else { return Read::End };
+        for (&position, _) in level.returned.range(from..) {
+            if let read @ (Read::Ready(_) | Read::Pending) = store.read(level.lane, position) {
+                return read;
+            }
+        }
+        let mut from = from.max(store.cursor(level.lane));
+        loop {
+            match store.scan(level.lane, from) {
+                Read::Ready(entry) if level.withheld.contains_key(&entry.position) => {
+                    from = entry.position + 1
+                }
+                read => return read,
+            }
+        }
+    }
+
+    /// The position after `count` ready messages from `from` on, and how many there really were.
+    pub fn skip(&self, number: u8, from: u64, count: u64, store: &Store) -> (u64, u64) {
+        let Some(Some(level)) = self.levels.get(usize::from(number)) else { return (from, 0) };
+        let returned = level.returned.range(from..).take(count as usize);
+        let (mut next, mut skipped) =
+            returned.fold((from, 0), |(_, skipped), (position, _)| (position + 1, skipped + 1));
+        while skipped < count && next < store.end(level.lane) {
+            let start = next.max(store.cursor(level.lane));
+            let live;
+            (next, live) = store.skip(level.lane, start, count - skipped);
+            skipped += live.saturating_sub(level.withheld.range(start..next).count() as u64);
+        }
+        (next, skipped)
+    }
+
     /// Takes a ready message out from wherever it stands.
     pub fn pull(&mut self, number: u8, span: Span) {
         if self.take_returned(number, span.first).is_none() {

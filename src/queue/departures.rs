@@ -1,4 +1,4 @@
-//! Moves to other queues: dead letters and due delays.
+//! Moves to other queues: dead letters, due delays, and what an operator moves.
 //!
 //! A move is a confirmed publish. Its message stays here, unsettled, until every target has it on disk.
 
@@ -9,6 +9,7 @@ use slab::Slab;
 
 use super::backlog::span_of;
 use super::death::{self, Reason};
+use super::errand::Arrival;
 use super::schedule::Due;
 use super::{Command, Context, Loss, Origin, Queue};
 use crate::amqp::Properties;
@@ -30,6 +31,8 @@ const READ_AHEAD: usize = 64;
 pub(super) enum Cause {
     Died(Reason),
     Due,
+    /// With the key of the errand, while that waits for it.
+    Errand(Option<usize>),
 }
 
 struct Move {
@@ -194,7 +197,6 @@ impl Queue {
         due: Option<Due>,
         context: &mut Context,
     ) -> bool {
-        let (id, span) = (self.id(), span_of(entry));
         let message = match self.route(&entry.message, cause, context) {
             Ok(message) => message,
             Err(loss) => {
@@ -202,7 +204,21 @@ impl Queue {
                 return false;
             }
         };
-        let departures = self.departures();
+        self.start_move(lane, span_of(entry), cause, due, message, context);
+        true
+    }
+
+    /// Publishes `message`, in place of the one at `span`, to the queues in `context.routes`.
+    pub(super) fn start_move(
+        &mut self,
+        lane: Option<u8>,
+        span: Span,
+        cause: Cause,
+        due: Option<Due>,
+        message: Message,
+        context: &mut Context,
+    ) {
+        let (id, departures) = (self.id(), self.departures());
         departures.move_bytes += message.flat_len();
         let targets = context.routes.queues.len() as u32;
         let leaving = Move { lane, span, cause, due, message, targets, unconfirmed: targets, purged: false };
@@ -211,11 +227,15 @@ impl Queue {
             let attempt = departures.attempts.insert((slot, context.routes.queues[index]));
             departures.attempt(id, attempt, context);
         }
-        true
     }
 
     /// Rewrites the message for its targets, and leaves those in `context.routes`.
-    fn route(&self, message: &Message, cause: Cause, context: &mut Context) -> Result<Message, Loss> {
+    pub(super) fn route(
+        &self,
+        message: &Message,
+        cause: Cause,
+        context: &mut Context,
+    ) -> Result<Message, Loss> {
         let Context { topology, routes, now, .. } = context;
         let mut flat = Vec::with_capacity(message.flat_len() + if cause == Cause::Due { 8 } else { 512 });
         let (exchange, cycle) = match cause {
@@ -223,6 +243,7 @@ impl Queue {
                 death::release_delayed(message, &mut flat);
                 (None, None)
             }
+            Cause::Errand(_) => unreachable!("an errand finds its own targets"),
             Cause::Died(reason) => {
                 let target = self.definition.settings.dead_letter.as_ref().ok_or(Loss::from(reason))?;
                 let exchange =
@@ -321,8 +342,19 @@ impl Queue {
     }
 
     fn accept(&mut self, attempt: usize, context: &mut Context) {
+        let target = self.departures().attempts[attempt].1;
         let Some(leaving) = self.end_attempt(attempt) else { return };
         match leaving.cause {
+            // A deleted queue confirms what it drops.
+            Cause::Errand(Some(key))
+                if leaving.targets == 1 && context.topology.queue_by_id(target).is_none() =>
+            {
+                return self.take_back(key, &leaving, target, context);
+            }
+            Cause::Errand(Some(key)) => {
+                self.errand_arrived(key, leaving.message.flat_len(), Arrival::Accepted, context)
+            }
+            Cause::Errand(None) => {}
             Cause::Died(reason) => self.counters.dead_lettered[Loss::from(reason) as usize] += 1,
             Cause::Due => self.counters.released += 1,
         }
@@ -331,18 +363,35 @@ impl Queue {
         }
     }
 
+    fn take_back(&mut self, key: usize, leaving: &Move, target: QueueId, context: &Context) {
+        if let Some(lane) = leaving.lane.filter(|_| !leaving.purged) {
+            self.backlog.restore(lane, leaving.span);
+            self.recheck(lane, leaving.span.first);
+        }
+        self.errand_arrived(key, leaving.message.flat_len(), Arrival::Returned(target), context);
+    }
+
     fn refuse(&mut self, attempt: usize, context: &mut Context) {
         let departures = self.departures();
-        let leaving = &departures.moves[departures.attempts[attempt].0];
+        let (slot, target) = departures.attempts[attempt];
+        let leaving = &mut departures.moves[slot];
+        if let Cause::Errand(Some(key)) = leaving.cause {
+            if leaving.targets == 1 {
+                let leaving = self.end_attempt(attempt).expect("it was the only attempt");
+                return self.take_back(key, &leaving, target, context);
+            }
+            leaving.cause = Cause::Errand(None);
+            let bytes = leaving.message.flat_len();
+            self.errand_arrived(key, bytes, Arrival::Delayed(target), context);
+        }
+        let departures = self.departures();
+        let leaving = &departures.moves[slot];
         let crowded = departures.refused.len() >= MAX_MOVES / 2 || departures.move_bytes >= MAX_MOVE_BYTES;
         if crowded && leaving.cause == Cause::Due && leaving.targets == 1 {
-            let Some(Move { span, due: Some(due), .. }) = self.end_attempt(attempt) else { return };
+            let Some(Move { span, due: Some(due), message, .. }) = self.end_attempt(attempt) else { return };
             self.backlog.restore(due.lane, span);
-            return self.deadlines().schedule.insert(
-                Due { due_ms: context.now.clock_ms + POSTPONE_MS, ..due },
-                None,
-                span.durable,
-            );
+            let later = Due { due_ms: context.now.clock_ms + POSTPONE_MS, ..due };
+            return self.schedule_again(later, &message, span.durable);
         }
         departures.retry_soon(context.now.clock_ms);
         departures.refused.push(attempt);

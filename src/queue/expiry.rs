@@ -7,10 +7,10 @@ use std::collections::VecDeque;
 use super::backlog::{Next, span_of};
 use super::death::Reason;
 use super::departures::Cause;
-use super::schedule::{Due, Schedule};
+use super::schedule::{Due, Schedule, hash_id};
 use super::{Context, Queue};
 use crate::amqp::Properties;
-use crate::message::{Flags, View};
+use crate::message::{Flags, Message, View};
 use crate::store::{Entry, Read};
 use crate::topology::{self, QueueKind};
 
@@ -24,7 +24,7 @@ pub(super) struct Deadlines {
     /// Returned, and so out of order, with a deadline that has yet to be read.
     rechecks: VecDeque<(u8, u64)>,
     /// Popped from the schedule, and waiting for the disk or for room to depart.
-    due: VecDeque<Due>,
+    pub due: VecDeque<Due>,
     /// The schedule's next entry is due, but something other than time must happen first.
     blocked: bool,
 }
@@ -72,7 +72,7 @@ impl Queue {
     }
 
     #[inline]
-    fn deadline_of(&self, entry: &Entry) -> Option<u64> {
+    pub(super) fn deadline_of(&self, entry: &Entry) -> Option<u64> {
         let by_queue = self.definition.settings.message_ttl_ms.map(|ttl| after(entry.stamp_ms, ttl));
         if !self.has_expirations {
             return by_queue;
@@ -92,6 +92,12 @@ impl Queue {
         if self.may_expire() {
             self.deadlines().rechecks.push_back((lane, position));
         }
+    }
+
+    /// Gives a delay another deadline, under which its id finds it too.
+    pub(super) fn schedule_again(&mut self, due: Due, message: &Message, durable: bool) {
+        let message_id = Properties::decode_trusted(message.view().properties).message_id;
+        self.deadlines().schedule.insert(due, message_id.map(hash_id), durable);
     }
 
     pub(super) fn expire_heads(&mut self, context: &mut Context) {
@@ -199,7 +205,12 @@ impl Queue {
             let Some(&due) = deadlines.due.front().filter(|_| self.step()) else { return };
             let under_way = match self.read_waiting(due.lane, due.position, context) {
                 // An entry may be stale, or name a position that a transient message once had.
-                Read::Ready(entry) if self.has_expired(&entry, now_ms) => self.end_wait(due, &entry, context),
+                // Not so a delay's, which is early only if an operator has released it.
+                Read::Ready(entry)
+                    if self.definition.kind == QueueKind::Delay || self.has_expired(&entry, now_ms) =>
+                {
+                    self.end_wait(due, &entry, context)
+                }
                 Read::Pending => {
                     for later in &deadlines.due {
                         self.read_waiting(later.lane, later.position, context);

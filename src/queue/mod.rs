@@ -8,6 +8,7 @@ pub mod death;
 pub mod deduplication;
 mod departures;
 mod dispatch;
+pub mod errand;
 mod expiry;
 mod intake;
 mod link;

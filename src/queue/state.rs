@@ -7,6 +7,7 @@ use super::backlog::Backlog;
 use super::consumers::Consumers;
 use super::deduplication::{self, Deduplicator};
 use super::departures::{self, Departures};
+use super::errand::Errands;
 use super::expiry::Deadlines;
 use super::returns::{self, ReturnCounts};
 use super::schedule::{self, Schedule};
@@ -72,6 +73,7 @@ pub struct Queue {
     pub(super) retries: Option<Box<Retries>>,
     pub(super) deduplicator: Option<Box<Deduplicator>>,
     pub(super) stream: Option<Box<Stream>>,
+    pub(super) errands: Option<Box<Errands>>,
     /// Some message in it may have the `expiration` property.
     pub(super) has_expirations: bool,
     /// When the first message at the head of a lane expires.
@@ -100,6 +102,7 @@ impl Queue {
             retries: None,
             deduplicator: None,
             stream: None,
+            errands: None,
             has_expirations: !lanes.is_empty(),
             head_deadline: None,
             ids_deadline: None,
@@ -169,13 +172,13 @@ impl Queue {
             QueueKind::Delay => {}
         }
         self.depart(context);
-        let indexing = self.follow_schedule(context);
+        let has_more = self.follow_schedule(context) | self.run_errands(context);
         self.ids_deadline =
             self.deduplicator.as_mut().and_then(|ids| ids.expire(context.now.clock_ms, &mut context.store));
         if self.unused_at().is_some_and(|at| at <= context.now.clock_ms) {
             self.delete_itself(context);
         }
-        std::mem::take(&mut self.steps) == 0 || indexing
+        std::mem::take(&mut self.steps) == 0 || has_more
     }
 
     /// Uses up one step of this turn's work, if any is left.

@@ -238,6 +238,29 @@ impl Store {
         log.window.first_from(from).map_or(Read::End, |slot| Read::Ready(slot.entry()))
     }
 
+    /// The position after `count` live messages from `from` on, and `count`, which is not zero.
+    /// If there are fewer, the lane's end and their number. It reads nothing from disk.
+    pub fn skip(&self, lane: Lane, from: u64, count: u64) -> (u64, u64) {
+        let (log, mut left) = (&self.lanes[lane], count);
+        for segment in log.shelf.iter().flat_map(|shelf| shelf.segments.range(shelf.index_from(from)..)) {
+            let live_before = |end| segment.live.iter().map(|live| live.count_within(from..end)).sum::<u64>();
+            let (mut low, mut high) = (from, segment.layout.end);
+            if live_before(high) < left {
+                left -= live_before(high);
+                continue;
+            }
+            while low + 1 < high {
+                let middle = low.midpoint(high);
+                if live_before(middle) < left { low = middle } else { high = middle }
+            }
+            return (high, count);
+        }
+        match log.window.skip(from, left) {
+            Ok(position) => (position, count),
+            Err(found) => (log.end, count - left + found),
+        }
+    }
+
     #[inline]
     pub fn cursor(&self, lane: Lane) -> u64 {
         self.lanes[lane].cursor

@@ -61,12 +61,8 @@ impl Positions {
             self.count -= to - from;
         } else {
             self.make_bitmap();
-            let (from, last) = (from - self.base, to - 1 - self.base);
-            for index in from / 64..=last / 64 {
-                let low = if index == from / 64 { from % 64 } else { 0 };
-                let high = if index == last / 64 { last % 64 } else { 63 };
-                let mask = (u64::MAX << low) & (u64::MAX >> (63 - high));
-                let word = &mut self.words[index as usize];
+            for (index, mask) in masks(from - self.base..to - self.base) {
+                let word = &mut self.words[index];
                 self.count -= u64::from((*word & mask).count_ones());
                 *word &= !mask;
             }
@@ -96,6 +92,20 @@ impl Positions {
         Some(self.base + index as u64 * 64 + u64::from(word.trailing_zeros()))
     }
 
+    pub fn count_within(&self, range: Range<u64>) -> u64 {
+        let (from, to) = (range.start.max(self.start), range.end.min(self.end));
+        if from >= to {
+            0
+        } else if (from, to) == (self.start, self.end) {
+            self.count
+        } else if self.words.is_empty() {
+            to - from
+        } else {
+            let masks = masks(from - self.base..to - self.base);
+            masks.map(|(index, mask)| u64::from((self.words[index] & mask).count_ones())).sum()
+        }
+    }
+
     pub fn contains(&self, position: u64) -> bool {
         let is_set = |bit: u64| self.words[(bit / 64) as usize] >> (bit % 64) & 1 == 1;
         (self.start..self.end).contains(&position) && (self.words.is_empty() || is_set(position - self.base))
@@ -120,6 +130,16 @@ impl Positions {
                 }
             }
     }
+}
+
+/// The words that hold a range of bits, which is not empty, and its bits in each.
+fn masks(bits: Range<u64>) -> impl Iterator<Item = (usize, u64)> {
+    let (from, last) = (bits.start, bits.end - 1);
+    (from / 64..=last / 64).map(move |index| {
+        let low = if index == from / 64 { from % 64 } else { 0 };
+        let high = if index == last / 64 { last % 64 } else { 63 };
+        (index as usize, (u64::MAX << low) & (u64::MAX >> (63 - high)))
+    })
 }
 
 impl FromIterator<u64> for Positions {
@@ -157,6 +177,10 @@ mod tests {
                 let probe = random.u64(..=end);
                 assert_eq!(set.contains(probe), model.contains(&probe));
                 assert!(set.within(probe..u64::MAX).eq(model.range(probe..).copied()));
+                assert_eq!(
+                    set.count_within(probe..probe + 70),
+                    model.range(probe..probe + 70).count() as u64
+                );
                 assert_eq!(set.count(), model.len() as u64);
                 assert_eq!(set.is_sound(0..end), !model.is_empty());
             }

@@ -123,6 +123,23 @@ impl Window {
         (slot.position == position && slot.message.is_some()).then_some(slot)
     }
 
+    /// The position after `count` live slots from `from` on or, if there are fewer, their number.
+    pub fn skip(&self, from: u64, count: u64) -> Result<u64, u64> {
+        let slots = self.slots.range(self.index_from(from)..);
+        if self.live == self.slots.len() {
+            let found = slots.len() as u64;
+            return slots.clone().nth(count as usize - 1).map(|slot| slot.position + 1).ok_or(found);
+        }
+        let mut found = 0;
+        for slot in slots.filter(|slot| slot.message.is_some()) {
+            found += 1;
+            if found == count {
+                return Ok(slot.position + 1);
+            }
+        }
+        Err(found)
+    }
+
     pub fn live_from(&mut self, position: u64) -> impl Iterator<Item = &mut Slot> {
         let index = self.index_from(position);
         self.slots.range_mut(index..).filter(|slot| slot.message.is_some())

@@ -32,7 +32,14 @@ impl Search {
 #[derive(Debug, Default)]
 pub struct Listing {
     last: Option<Entry>,
-    readers: BTreeMap<u32, Reader>,
+    /// Each with the block at or before which it is still seeking `last`.
+    readers: BTreeMap<u32, (Reader, u64)>,
+}
+
+impl Listing {
+    pub fn after(due: Due) -> Self {
+        Self { last: Some(Entry::new(due, Some(u64::MAX), true)), readers: BTreeMap::new() }
+    }
 }
 
 impl Schedule {
@@ -87,7 +94,12 @@ impl Schedule {
                 waiting = true;
                 continue;
             }
-            let reader = listing.readers.entry(generation).or_insert_with(|| run.head.clone());
+            let (reader, high) =
+                listing.readers.entry(generation).or_insert_with(|| (run.head.clone(), u64::MAX));
+            if run.layout.seek(reader, high, listing.last, store).is_pending() {
+                waiting = true;
+                continue;
+            }
             let first = loop {
                 run.layout.fill(reader, 1, store);
                 match reader.entries.front().copied() {

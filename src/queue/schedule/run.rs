@@ -4,6 +4,7 @@
 //! in buckets by its hash. Blocks are settled as they are used up.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::task::Poll;
 
 use super::entry::{ENTRY_BYTES, Entry, Marks};
 use crate::message::{Message, Span};
@@ -81,6 +82,29 @@ impl Layout {
     pub fn entries_of<'a>(&self, record: &'a store::Entry) -> impl Iterator<Item = Entry> + use<'a> {
         let recovered = self.recovered;
         Entry::decode_all(record.message.view().body).filter(move |entry| entry.is_durable() || !recovered)
+    }
+
+    /// Bisects the blocks below `high` for the last that does not start after `last`. Ends with `high` at 0.
+    pub fn seek(
+        &self,
+        reader: &mut Reader,
+        high: &mut u64,
+        last: Option<Entry>,
+        store: &mut Store,
+    ) -> Poll<()> {
+        *high = self.header.first_bucket().min(store.end(self.lane)).min(*high);
+        while last.is_some() && reader.next_block + 1 < *high {
+            let middle = reader.next_block.midpoint(*high);
+            match store.read(self.lane, middle) {
+                Read::Pending => return Poll::Pending,
+                Read::Ready(record) if Entry::decode_all(record.message.view().body).next() > last => {
+                    *high = middle
+                }
+                _ => *reader = Reader { next_block: middle, ..Reader::default() },
+            }
+        }
+        *high = 0;
+        Poll::Ready(())
     }
 
     /// Loads until `wanted` entries are at hand. If it must wait, it asks for all their blocks at once.
