@@ -1,5 +1,6 @@
 //! Leveret, an AMQP 0-9-1 message broker. `docs/architecture.md` says how the parts fit.
 
+pub mod admin;
 pub mod amqp;
 pub mod cli;
 pub mod client;

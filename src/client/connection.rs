@@ -96,6 +96,7 @@ impl Connection {
             buffered_bytes: 0,
             consumer_deadline_ms: u64::MAX,
             has_exclusive_queues: false,
+            counters: Default::default(),
         };
         Self {
             session,

@@ -64,6 +64,7 @@ impl Channel {
             QueueKind::Stream => Some(("x-stream-offset", position)),
             _ => (returns > 0).then_some(("x-delivery-count", returns.into())),
         };
+        session.counters.delivered[usize::from(remaining.is_some())][usize::from(source.no_ack)] += 1;
         self.counters.delivered += 1;
         self.counters.redelivered += u64::from(redelivered);
         self.write_content(view, added, session);

@@ -198,6 +198,7 @@ impl Connection {
         let blamed = Method::ConnectionOpen { virtual_host: "" }.id();
         outcome.map_err(|refusal| Fault::new(refusal, blamed))?;
         self.session.output.send(0, Method::ConnectionOpenOk);
+        self.session.counters.connections_opened = 1;
         self.run(context.now);
         let vhost = context.topology.vhost_name(self.session.identity.vhost);
         tracing::debug!(peer = %self.peer.remote, user = ?self.session.identity.user, ?vhost, "opened a connection");

@@ -28,6 +28,7 @@ impl Channel {
         match decode(frame.payload)? {
             Method::ChannelOpen if closed => {
                 self.state = State::Open;
+                session.counters.channels_opened += 1;
                 self.send(Method::ChannelOpenOk, session);
             }
             method if closed => {

@@ -29,4 +29,4 @@ pub use connection::Connection;
 pub use logins::LoginGuard;
 pub use session::{Alarm, Context, Identity};
 pub use settings::{Mechanism, Peer, Settings};
-pub use status::{ChannelCounters, ChannelStatus, ConnectionStatus, ConsumerStatus};
+pub use status::{ChannelCounters, ChannelStatus, ClientCounters, ConnectionStatus, ConsumerStatus};

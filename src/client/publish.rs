@@ -235,6 +235,7 @@ impl Channel {
         let view = marked(view, &properties);
         self.route.find(&view, &properties, session, context)?;
         self.counters.published += 1;
+        session.counters.published += 1;
         if properties.reply_to == Some(reply_to::PSEUDO_QUEUE.as_bytes()) {
             let addressed = self.with_reply_address(&properties)?;
             return self.submit(&View { properties: &addressed, ..view }, None, mandatory, session, context);
@@ -309,9 +310,11 @@ impl Channel {
     fn unroutable(&mut self, view: &View, mandatory: bool, session: &mut Session) {
         if !mandatory || session.muted {
             self.counters.dropped_unroutable += 1;
+            session.counters.dropped_unroutable += 1;
             return;
         }
         self.counters.returned += 1;
+        session.counters.returned += 1;
         amqp::write_return(
             session.output.buffer(),
             self.id.number,
@@ -329,6 +332,7 @@ impl Channel {
         {
             let (delivery_tag, multiple) = (run.last, run.count > 1);
             self.counters.confirmed += run.count;
+            session.counters.confirmed += run.count;
             if !run.accepted {
                 self.send(Method::BasicNack { delivery_tag, multiple, requeue: false }, session);
             } else if !session.muted {

@@ -64,6 +64,7 @@ pub(super) struct Session {
     /// When the oldest unacknowledged delivery may have timed out.
     pub consumer_deadline_ms: u64,
     pub has_exclusive_queues: bool,
+    pub counters: super::ClientCounters,
 }
 
 impl Session {

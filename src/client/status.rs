@@ -20,6 +20,32 @@ pub struct ChannelCounters {
     pub acknowledged: u64,
 }
 
+/// What a connection has done on all its channels, closed ones too. The broker's totals are sums of these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ClientCounters {
+    pub connections_opened: u64,
+    pub channels_opened: u64,
+    pub published: u64,
+    pub confirmed: u64,
+    pub returned: u64,
+    pub dropped_unroutable: u64,
+    /// By whether it was a get, then by whether it needed no ack.
+    pub delivered: [[u64; 2]; 2],
+}
+
+impl std::ops::AddAssign for ClientCounters {
+    fn add_assign(&mut self, other: Self) {
+        self.connections_opened += other.connections_opened;
+        self.channels_opened += other.channels_opened;
+        self.published += other.published;
+        self.confirmed += other.confirmed;
+        self.returned += other.returned;
+        self.dropped_unroutable += other.dropped_unroutable;
+        let delivered = self.delivered.as_flattened_mut().iter_mut();
+        delivered.zip(other.delivered.as_flattened()).for_each(|(sum, count)| *sum += count);
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct ConnectionStatus {
     pub id: ConnectionId,
@@ -88,12 +114,26 @@ impl Connection {
             frame_max: self.session.frame_max,
             channel_max: self.channel_max,
             heartbeat_seconds: self.heartbeat_seconds,
-            channels: self.channels.values().filter(|channel| channel.is_open()).count(),
+            channels: self.open_channels()?,
             connected_at_ms: self.connected_at_ms,
             received_bytes: self.received_bytes,
             sent_bytes: self.sent_bytes,
             pending_bytes: self.output().len(),
         })
+    }
+
+    /// A connection inside the broker is not counted as opened, and nor is its channel.
+    pub fn counters(&self) -> ClientCounters {
+        let counters = self.session.counters;
+        ClientCounters { channels_opened: counters.channels_opened * counters.connections_opened, ..counters }
+    }
+
+    /// `None` unless it is open.
+    pub fn open_channels(&self) -> Option<usize> {
+        let is_open = self.session.counters.connections_opened > 0
+            && !self.is_disconnected
+            && !matches!(self.phase, Phase::Done);
+        is_open.then(|| self.channels.values().filter(|channel| channel.is_open()).count())
     }
 
     pub fn channel_statuses(&self) -> impl Iterator<Item = ChannelStatus> {

@@ -106,6 +106,7 @@ impl Engine {
     fn follow_up(&mut self, id: ConnectionId) {
         let client = &mut self.clients[id.slot as usize];
         if client.is_disconnected && client.connection.is_finished() {
+            self.news.closed_clients += client.connection.counters();
             return self.clients.remove(id.slot as usize).alarm_clock.cancel(&mut self.wheel);
         }
         client.alarm_clock.set(client.connection.deadline(), Sleeper::Connection(id), &mut self.wheel);

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use super::{Engine, Peer};
 use crate::client::{Connection, Identity};
 use crate::message::{ConnectionId, Now, QueueId};
-use crate::queue::{Counters, Queue};
+use crate::queue::Queue;
 use crate::topology::Topology;
 
 impl Engine {
@@ -25,9 +25,8 @@ impl Engine {
         self.queues.values().map(|hosted| &hosted.queue)
     }
 
-    /// The counters of the queues that were deleted.
-    pub fn retired_counters(&self) -> &Counters {
-        &self.retired
+    pub fn is_stopping(&self) -> bool {
+        self.shared.is_stopping
     }
 
     pub fn connection(&self, id: ConnectionId) -> Option<&Connection> {

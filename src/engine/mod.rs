@@ -6,6 +6,7 @@ mod commands;
 mod envelope;
 mod inspect;
 mod queues;
+mod report;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -18,10 +19,11 @@ use self::alarm_clock::Sleeper;
 use self::clients::Client;
 pub use self::envelope::{Envelope, Notice, ReplyTo};
 use self::queues::Hosted;
+pub use self::report::Report;
 pub use crate::client::Peer;
 use crate::client::{Alarm, Settings};
 use crate::message::{ConnectionId, Now, QueueId};
-use crate::queue::{self, Batch, Counters, Event, Origin};
+use crate::queue::{self, Batch, Event, Origin};
 use crate::store::Store;
 use crate::timer::Wheel;
 use crate::topology::{Change, Topology};
@@ -63,8 +65,7 @@ pub struct Engine {
     /// Queues to work on in this round, and in the next turn.
     dirty: Vec<QueueId>,
     busy: Vec<QueueId>,
-    /// The counters of deleted queues, so that totals never fall.
-    retired: Counters,
+    news: report::News,
     /// Queues that are reading their side lanes back after a restart. Mail waits until all are done.
     loading: Vec<QueueId>,
     early_mail: VecDeque<Envelope>,
@@ -95,7 +96,7 @@ impl Engine {
             queues: HashMap::default(),
             dirty: Vec::new(),
             busy: Vec::new(),
-            retired: Counters::default(),
+            news: Default::default(),
             loading: Vec::new(),
             early_mail: VecDeque::new(),
             awaiting_sync: VecDeque::new(),

@@ -19,6 +19,9 @@ pub(super) struct Hosted {
     /// It has had commands since it last worked.
     pub is_dirty: bool,
     is_busy: bool,
+    /// It has worked since the last report, and some report has named it.
+    pub has_news: bool,
+    pub was_reported: bool,
 }
 
 impl Hosted {
@@ -73,7 +76,14 @@ impl Engine {
 
     fn host(&mut self, definition: Arc<QueueDefinition>, lanes: Vec<(LaneKey, Lane)>) {
         let (id, queue) = (definition.id, Queue::new(definition, lanes, &mut self.shared));
-        let hosted = Hosted { queue, alarm_clock: AlarmClock::default(), is_dirty: false, is_busy: false };
+        let hosted = Hosted {
+            queue,
+            alarm_clock: AlarmClock::default(),
+            is_dirty: false,
+            is_busy: false,
+            has_news: false,
+            was_reported: false,
+        };
         self.queues.insert(id, Box::new(hosted));
         self.mark_dirty(id);
     }
@@ -89,7 +99,7 @@ impl Engine {
     pub(super) fn delete_queue(&mut self, id: QueueId) {
         if let Some(mut hosted) = self.queues.remove(&id) {
             hosted.alarm_clock.cancel(&mut self.wheel);
-            self.retired += hosted.queue.counters();
+            self.note_deleted(hosted.queue.definition(), hosted.queue.counters(), hosted.was_reported);
             hosted.queue.delete(&mut self.shared);
         }
     }
@@ -125,6 +135,9 @@ impl Engine {
     pub(super) fn work(&mut self, id: QueueId) {
         let Some(hosted) = self.queues.get_mut(&id).filter(|hosted| hosted.is_dirty) else { return };
         hosted.is_dirty = false;
+        if !mem::replace(&mut hosted.has_news, true) {
+            self.news.changed.push_back(id);
+        }
         if hosted.queue.work(&mut self.shared) && !mem::replace(&mut hosted.is_busy, true) {
             self.busy.push(id);
         }

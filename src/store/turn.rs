@@ -28,6 +28,11 @@ impl Store {
         self.ticket
     }
 
+    /// How many journal writes have been synced.
+    pub fn sync_count(&self) -> u64 {
+        self.journal.sync_count
+    }
+
     /// An operation is on disk once this reaches its ticket.
     #[inline]
     pub fn synced(&self) -> u64 {

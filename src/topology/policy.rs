@@ -63,7 +63,7 @@ pub struct Policies {
 }
 
 impl Policy {
-    pub(super) fn check(&self) -> Result<(), Refusal> {
+    pub fn check(&self) -> Result<(), Refusal> {
         let failed = |reason: String| Refusal::precondition(format!("Validation failed\n\n{reason}\n"));
         if self.definition.is_empty() {
             return Err(failed("no policy provided".into()));

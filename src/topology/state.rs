@@ -41,6 +41,10 @@ impl Vhost {
         self.queues.len()
     }
 
+    pub fn exchange_count(&self) -> usize {
+        self.exchanges.len()
+    }
+
     pub fn permission(&self, user: &str) -> Option<&Arc<Permission>> {
         self.permissions.get(user)
     }

@@ -43,6 +43,7 @@ pub struct Journal {
     most_buffer_bytes: usize,
     sealed: u64,
     synced: u64,
+    pub sync_count: u64,
     last_place: GroupPlace,
     /// A group that found no room, and is to be written again.
     refused: Option<GroupWrite>,
@@ -61,6 +62,7 @@ impl Journal {
             most_buffer_bytes: 2 * options.unwritten_bytes,
             sealed: tail.last_sequence,
             synced: tail.last_sequence,
+            sync_count: 0,
             last_place: tail.last_place,
             refused: None,
             backoff: Backoff::default(),
@@ -155,6 +157,7 @@ impl Journal {
             return Ok(());
         }
         self.synced = self.sealed;
+        self.sync_count += 1;
         if group.bytes.capacity() <= self.most_buffer_bytes {
             self.idle_buffer = group.bytes;
         }

@@ -1,0 +1,137 @@
+//! One admitted request, and what a handler may answer.
+
+use std::sync::Arc;
+
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::Response;
+use bytes::Bytes;
+use serde_json::Value;
+
+use super::State;
+use super::error::{ApiError, ApiResult};
+use super::fields::Fields;
+use super::listing::Row;
+use super::login::is_member;
+use crate::topology::{Outcome, Planner, Request, Role, Topology, User, Vhost, VhostId};
+
+pub struct Call {
+    pub state: Arc<State>,
+    pub user: Arc<User>,
+    /// Decoded, by their names in the route.
+    pub segments: Vec<(String, String)>,
+    pub query: Vec<(String, String)>,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+pub enum Reply {
+    /// `columns` applies.
+    Json(Value),
+    /// Filters, sorting, paging and `columns` apply.
+    List(Vec<Box<dyn Row>>),
+    Status(StatusCode),
+    Raw(Response),
+}
+
+pub const DONE: ApiResult<Reply> = Ok(Reply::Status(StatusCode::NO_CONTENT));
+
+impl Reply {
+    pub fn list<R: Row + 'static>(rows: impl IntoIterator<Item = R>) -> ApiResult<Self> {
+        Ok(Self::List(rows.into_iter().map(|row| Box::new(row) as _).collect()))
+    }
+
+    pub fn found(object: Option<Value>) -> ApiResult<Self> {
+        object.map(Self::Json).ok_or_else(ApiError::missing)
+    }
+
+    /// The answer to a `PUT`.
+    pub fn stored(existed: bool) -> ApiResult<Self> {
+        Ok(Self::Status(if existed { StatusCode::NO_CONTENT } else { StatusCode::CREATED }))
+    }
+
+    /// The answer to a `DELETE`.
+    pub fn deleted(existed: bool) -> ApiResult<Self> {
+        if existed { DONE } else { Err(ApiError::missing()) }
+    }
+}
+
+fn look_up<'a>(pairs: &'a [(String, String)], name: &str) -> Option<&'a str> {
+    pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.as_str())
+}
+
+impl Call {
+    /// For handlers that serve routes with and without it.
+    pub fn optional(&self, segment: &str) -> Option<&str> {
+        look_up(&self.segments, segment)
+    }
+
+    pub fn segment(&self, name: &str) -> &str {
+        self.optional(name).expect("the route has the segments that its handler reads")
+    }
+
+    /// A path cannot hold the empty name, so the default exchange is spelt `amq.default`.
+    pub fn exchange_name(&self, segment: &str) -> &str {
+        Some(self.segment(segment)).filter(|name| *name != "amq.default").unwrap_or("")
+    }
+
+    pub fn query(&self, name: &str) -> Option<&str> {
+        look_up(&self.query, name)
+    }
+
+    /// Every value of a parameter that may be repeated.
+    pub fn queries<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.query.iter().filter(move |pair| pair.0 == name).map(|pair| pair.1.as_str())
+    }
+
+    /// For people to read.
+    pub fn user_name(&self) -> &str {
+        if &*self.user.name == crate::topology::OWNER {
+            "(owner of the data folder)"
+        } else {
+            &self.user.name
+        }
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        self.query(name).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        str::from_utf8(self.headers.get(name)?.as_bytes()).ok()
+    }
+
+    pub fn fields(&self) -> ApiResult<Fields> {
+        Fields::parse(&self.body)
+    }
+
+    pub fn vhost<'a>(&self, topology: &'a Topology) -> ApiResult<&'a Vhost> {
+        topology.vhost(self.segment("vhost")).ok_or_else(ApiError::missing)
+    }
+
+    /// The path's vhost, for a request that puts something into it.
+    pub fn target_vhost(&self, topology: &Topology) -> ApiResult<VhostId> {
+        self.vhost(topology).map(|vhost| vhost.id).map_err(|_| ApiError::not_found("vhost_not_found"))
+    }
+
+    /// The path's vhost or, if it names none, all whose contents the caller may list.
+    pub fn vhosts<'a>(&self, topology: &'a Topology) -> ApiResult<Vec<&'a Vhost>> {
+        match self.optional("vhost") {
+            Some(_) => Ok(vec![self.vhost(topology)?]),
+            None => Ok(topology.vhosts().filter(|vhost| is_member(&self.user, vhost)).collect()),
+        }
+    }
+
+    /// Those whose names, limits and totals the caller may see.
+    pub fn observed_vhosts<'a>(&self, topology: &'a Topology) -> ApiResult<Vec<&'a Vhost>> {
+        if self.optional("vhost").is_none() && self.user.has_role(Role::Monitoring) {
+            return Ok(topology.vhosts().collect());
+        }
+        self.vhosts(topology)
+    }
+
+    /// Does what an AMQP client could ask, with the caller's permissions.
+    pub fn perform(&self, planner: &mut Planner, request: &Request) -> Outcome {
+        planner.topology().authorize(&self.user.name, request)?;
+        planner.plan(request)
+    }
+}

@@ -1,0 +1,86 @@
+//! The whole topology, or one vhost's, as RabbitMQ's definitions file.
+
+mod export;
+mod import;
+#[cfg(test)]
+mod tests;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::http::header;
+use axum::response::IntoResponse;
+use bytes::Bytes;
+use serde_json::json;
+
+pub use self::import::ImportOptions;
+use super::call::{Call, DONE, Reply};
+use super::error::{ApiError, ApiResult};
+use super::fields::Fields;
+use super::router::off_thread;
+use crate::amqp::Refusal;
+use crate::topology::Planner;
+
+/// Imports a file, all or nothing. Returns notices of what was left out.
+pub fn import_definitions(
+    planner: &mut Planner,
+    text: &[u8],
+    options: ImportOptions,
+) -> Result<Vec<String>, Refusal> {
+    let imported = parse(text).and_then(|document| import::import(planner, document, &options));
+    imported.map_err(|error| Refusal::precondition(error.reason))
+}
+
+fn parse(text: &[u8]) -> ApiResult<Fields> {
+    if text.trim_ascii().is_empty() {
+        return Err(ApiError::bad_request("the definitions are empty"));
+    }
+    Fields::parse(text)
+}
+
+pub async fn export(call: Arc<Call>) -> ApiResult<Reply> {
+    let topology = call.state.control.topology().await.clone();
+    let download = call
+        .query("download")
+        .map(|_| [(header::CONTENT_DISPOSITION, "attachment; filename=definitions.json")]);
+    let text = off_thread(move || {
+        let vhost = call.optional("vhost").map(|_| call.vhost(&topology)).transpose()?;
+        Ok(export::export(&topology, vhost))
+    });
+    Ok(Reply::Raw(([(header::CONTENT_TYPE, "application/json")], download, text.await?).into_response()))
+}
+
+pub async fn import(call: Arc<Call>) -> ApiResult<Reply> {
+    let text = uploaded_file(&call).await?;
+    let document = off_thread(move || parse(&text)).await?;
+    let dry_run = call.flag("dry_run");
+    let options = ImportOptions {
+        vhost: call.optional("vhost").map(String::from),
+        importer: Some(call.user.name.to_string()),
+        skip_unsupported: call.flag("skip_unsupported"),
+        dry_run,
+    };
+    let notices =
+        call.state.control.change(move |planner| import::import(planner, document, &options)).await?;
+    if notices.is_empty() && !dry_run {
+        DONE
+    } else {
+        Ok(Reply::Json(json!({ "notices": notices, "dry_run": dry_run })))
+    }
+}
+
+/// The body, or the `file` field of a form.
+async fn uploaded_file(call: &Call) -> ApiResult<Bytes> {
+    let Ok(boundary) = multer::parse_boundary(call.header("content-type").unwrap_or("")) else {
+        return Ok(call.body.clone());
+    };
+    let bad_form = |error: multer::Error| ApiError::bad_request(error.to_string());
+    let body = futures_lite::stream::once(Ok::<_, Infallible>(call.body.clone()));
+    let mut form = multer::Multipart::new(body, boundary);
+    while let Some(field) = form.next_field().await.map_err(bad_form)? {
+        if field.name() == Some("file") {
+            return field.bytes().await.map_err(bad_form);
+        }
+    }
+    Err(ApiError::bad_request("the form has no field named 'file'"))
+}

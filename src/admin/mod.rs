@@ -1,0 +1,83 @@
+//! RabbitMQ's management API, and Prometheus metrics. `routes` lists every path and who may call it.
+
+mod api;
+mod call;
+mod definitions;
+mod error;
+mod fields;
+mod json;
+mod listing;
+mod login;
+mod metrics;
+mod router;
+mod routes;
+mod session;
+mod shards;
+mod statistics;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use definitions::{ImportOptions, import_definitions};
+pub use router::Listener;
+pub use routes::paths;
+
+use self::shards::Shards;
+use self::statistics::Ledger;
+use crate::client::LoginGuard;
+use crate::control::Handle;
+use crate::engine::Envelope;
+use crate::shard::Mailboxes;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The RabbitMQ that we are compatible with. Tools choose their requests by it.
+const RABBITMQ_VERSION: &str = "4.2.5";
+const NODE: &str = "leveret@localhost";
+
+/// What only the code that started the broker knows.
+#[derive(Clone, Debug, Default)]
+pub struct About {
+    /// With RabbitMQ's protocol names: `amqp`, `amqp/ssl`, `http`, `https` and `http/prometheus`.
+    pub listeners: Vec<(&'static str, SocketAddr)>,
+}
+
+#[derive(Clone)]
+pub struct Admin(Arc<State>);
+
+struct State {
+    control: Handle,
+    shards: Shards,
+    ledger: Ledger,
+    logins: LoginGuard,
+    about: About,
+    started: Instant,
+}
+
+impl Admin {
+    pub fn new(control: Handle, mailboxes: Mailboxes<Envelope>, about: About) -> Self {
+        let (shards, started) = (Shards::new(mailboxes), Instant::now());
+        Self(Arc::new(State {
+            control,
+            shards,
+            ledger: Ledger::default(),
+            logins: LoginGuard::default(),
+            about,
+            started,
+        }))
+    }
+
+    /// A TCP listener must give each request a `ConnectInfo<SocketAddr>`, or it counts as remote.
+    pub fn router(&self, listener: Listener) -> axum::Router {
+        router::build(self.0.clone(), listener)
+    }
+
+    /// Keeps the API's rates up to date, and sleeps while nothing moves. Never returns.
+    pub async fn sample_rates(self) {
+        let State { control, shards, ledger, .. } = &*self.0;
+        loop {
+            control.traffic().await;
+            ledger.follow_activity(shards).await;
+        }
+    }
+}

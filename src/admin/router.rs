@@ -1,0 +1,157 @@
+//! Takes a request from its socket to its handler: login, guard, body, handler, response.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{ConnectInfo, Query, RawPathParams, Request};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use axum::middleware::{map_request, map_response};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, on};
+use axum::{Json, Router};
+use bytes::Bytes;
+
+use super::State;
+use super::call::{Call, Reply};
+use super::error::{ApiError, ApiResult};
+use super::listing::{Columns, Listing};
+use super::login::{self, Guard};
+use super::routes::{Handler, ROUTES, Route};
+
+const BODY_BYTES: usize = 1024 * 1024;
+/// For definitions and messages.
+const LARGE_BODY_BYTES: usize = 128 * 1024 * 1024;
+const BODY_TIME_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listener {
+    /// Everything, with logins.
+    Api,
+    /// The socket that only the data folder's owner can open: everything, with no login.
+    Owner,
+    /// Only metrics and probes, with no login.
+    Prometheus,
+}
+
+pub fn build(state: Arc<State>, listener: Listener) -> Router {
+    let mut router = Router::new().fallback(async || ApiError::missing());
+    for route in ROUTES.iter().filter(|route| listener != Listener::Prometheus || route.is_for_scrapers()) {
+        let state = state.clone();
+        let method = MethodFilter::try_from(route.method.clone()).expect("routes use standard methods");
+        router = router.route(
+            route.path,
+            on(method, move |segments: RawPathParams, request: Request| async move {
+                serve(state, listener, route, segments, request).await
+            }),
+        );
+    }
+    // A layer of the inner router would run only after the path has been matched.
+    Router::new().fallback_service(router).layer(map_request(trim_slash)).layer(map_response(add_headers))
+}
+
+async fn trim_slash(mut request: Request) -> Request {
+    let uri = request.uri();
+    if let Some(path) = uri.path().strip_suffix('/').filter(|path| !path.is_empty())
+        && let Ok(trimmed) = format!("{path}?{}", uri.query().unwrap_or("")).parse::<Uri>()
+    {
+        *request.uri_mut() = trimmed;
+    }
+    request
+}
+
+async fn add_headers(mut response: Response) -> Response {
+    for (name, value) in [(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")] {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}
+
+async fn serve(
+    state: Arc<State>,
+    listener: Listener,
+    route: &'static Route,
+    segments: RawPathParams,
+    request: Request,
+) -> ApiResult<Response> {
+    let (head, body) = request.into_parts();
+    let changes = route.method != Method::GET;
+    if changes && is_cross_site(&head.headers) {
+        return Err(ApiError::new(
+            StatusCode::FORBIDDEN,
+            "forbidden",
+            "a page of another site made this request",
+        ));
+    }
+    let address = head.extensions.get::<ConnectInfo<SocketAddr>>().map(|peer| peer.0.ip());
+    let user = match listener {
+        _ if route.guard == Guard::Public => Arc::default(),
+        Listener::Api => login::identify(&state, &head.headers, address).await?,
+        Listener::Owner | Listener::Prometheus => login::owner(),
+    };
+    let segments = segments.iter().map(|(name, value)| (name.into(), value.into())).collect();
+    let Query(query) =
+        Query::try_from_uri(&head.uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
+    let mut call = Call { state, user, segments, query, headers: head.headers, body: Bytes::new() };
+    if route.guard != Guard::Public {
+        let topology = call.state.control.topology().await;
+        route.guard.check(&call.user, call.optional("vhost").and_then(|name| topology.vhost(name)))?;
+    }
+    if changes {
+        call.body = read_body(body, if route.large { LARGE_BODY_BYTES } else { BODY_BYTES }).await?;
+    }
+    let call = Arc::new(call);
+    let reply = run(route.handler, call.clone()).await?;
+    if changes && !route.path.ends_with("/publish") && !route.path.ends_with("/get") {
+        tracing::info!(user = ?call.user_name(), method = %head.method, path = ?head.uri.path(), "changed through the API");
+    }
+    match reply {
+        Reply::Json(value) => Ok(Json(Columns::of(&call).apply(value)).into_response()),
+        Reply::List(rows) => {
+            let listing = Listing::of(&call)?;
+            off_thread(move || listing.respond(rows)).await
+        }
+        Reply::Status(status) => Ok(status.into_response()),
+        Reply::Raw(response) => Ok(response),
+    }
+}
+
+async fn run(handler: Handler, call: Arc<Call>) -> ApiResult<Reply> {
+    let control = call.state.control.clone();
+    match handler {
+        Handler::Read(read) => read(&call, &*control.topology().await),
+        Handler::Change(change) => control.change(move |planner| change(&call, planner)).await,
+        Handler::Await(start) => start(call).await,
+    }
+}
+
+/// Runs long work without holding up other requests.
+pub async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> ApiResult<T> + Send + 'static,
+) -> ApiResult<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::unavailable(error.to_string()))?
+}
+
+async fn read_body(body: axum::body::Body, limit: usize) -> ApiResult<Bytes> {
+    match tokio::time::timeout(BODY_TIME_LIMIT, axum::body::to_bytes(body, limit)).await {
+        Ok(Ok(bytes)) => Ok(bytes),
+        Ok(Err(error)) => {
+            Err(ApiError::bad_request(format!("cannot read a body of at most {limit} bytes: {error}")))
+        }
+        Err(_) => {
+            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long to arrive"))
+        }
+    }
+}
+
+/// A browser sends remembered credentials with any site's form. Scripts send no `Origin`.
+fn is_cross_site(headers: &HeaderMap) -> bool {
+    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    let Some(origin) = headers.get(header::ORIGIN) else { return false };
+    let own = origin
+        .to_str()
+        .ok()
+        .and_then(|origin| origin.split_once("://"))
+        .is_some_and(|(_, host)| Some(host) == text("host"));
+    !own && text("sec-fetch-site") != Some("same-origin")
+}
