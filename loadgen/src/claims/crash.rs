@@ -33,6 +33,8 @@ pub fn measure(
     let workload = Workload::from_options(OPTIONS)?;
     with_session(endpoint, &workload, progress, |session, _| {
         session.start_publishers();
+        let confirming = session.wait(workload.patience, |session| session.ledger.counts.confirmed > 0)?;
+        ensure!(confirming, "the broker confirms nothing");
         session.run_for(load_time)?;
         let killed_at = Instant::now();
         child.kill();
@@ -59,7 +61,6 @@ pub fn measure(
             faults: Faults { lost: ledger.missing_confirmed(), ..ledger.faults },
             out_of_service_seconds: out_of_service.as_secs_f64(),
         };
-        ensure!(crash.confirmed > 0, "the broker confirmed nothing before it was killed");
         session.close().map(|()| crash)
     })
 }

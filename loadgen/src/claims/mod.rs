@@ -67,7 +67,7 @@ struct Findings {
 
 #[derive(Serialize)]
 struct Assessment {
-    /// No run failed. A claim that is not met is not a failure, and neither is a missing delayed exchange.
+    /// No run broke off or failed a check. A rate or latency that is not met is no failure.
     passed: bool,
     claims: Vec<Claim>,
     broker: Broker,
@@ -142,7 +142,9 @@ pub fn execute(options: &Options, progress: &ProgressBar) -> Result<bool> {
     progress.finish_and_clear();
 
     let claims = verdicts::judge(&findings);
-    let passed = !claims.iter().any(Claim::failed);
+    let faulty =
+        |trial: &Trial<Crash>| matches!(trial, Trial::Done(crash) if crash.faults.describe().is_some());
+    let passed = !claims.iter().any(Claim::failed) && !findings.crashes.iter().any(faulty);
     let assessment = Assessment {
         passed,
         claims,

@@ -1,5 +1,6 @@
 //! The load generator as its users run it.
 
+mod broker;
 mod checks;
 mod mock;
 
