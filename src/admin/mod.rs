@@ -14,6 +14,7 @@ mod routes;
 mod session;
 mod shards;
 mod statistics;
+mod tools;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -102,7 +102,7 @@ async fn serve(
     }
     let call = Arc::new(call);
     let reply = run(route.handler, call.clone()).await?;
-    if changes && !route.path.ends_with("/publish") && !route.path.ends_with("/get") {
+    if changes && route.is_logged {
         tracing::info!(user = ?call.user_name(), method = %head.method, path = ?head.uri.path(), "changed through the API");
     }
     match reply {

@@ -13,6 +13,7 @@ use super::api::{
 use super::call::{Call, Reply};
 use super::error::ApiResult;
 use super::login::Guard::{self, Administrator, Member, Monitoring, Observer, Policymaker, Public};
+use super::tools::{errands, explain, settings};
 use super::{definitions, metrics};
 use crate::topology::PolicyClass::{Operator, User};
 use crate::topology::{Planner, Topology};
@@ -42,9 +43,17 @@ pub struct Route {
     pub handler: Handler,
     /// Whether the body may be large.
     pub large: bool,
+    /// Whether a success is logged as a change, unless the method is GET.
+    pub is_logged: bool,
 }
 
 impl Route {
+    /// For traffic, for questions, and for handlers that log what exactly they did.
+    const fn unlogged(mut self) -> Self {
+        self.is_logged = false;
+        self
+    }
+
     pub fn is_for_scrapers(&self) -> bool {
         self.path.starts_with("/metrics") || matches!(self.path, "/healthz" | "/readyz")
     }
@@ -56,23 +65,27 @@ pub fn paths() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 const fn get(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::GET, path, guard, handler, large: false }
+    Route { method: Method::GET, path, guard, handler, large: false, is_logged: true }
 }
 
 const fn put(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::PUT, path, guard, handler, large: false }
+    Route { method: Method::PUT, path, guard, handler, large: false, is_logged: true }
 }
 
 const fn post(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::POST, path, guard, handler, large: false }
+    Route { method: Method::POST, path, guard, handler, large: false, is_logged: true }
+}
+
+const fn patch(path: &'static str, guard: Guard, handler: Handler) -> Route {
+    Route { method: Method::PATCH, path, guard, handler, large: false, is_logged: true }
 }
 
 const fn upload(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::POST, path, guard, handler, large: true }
+    Route { method: Method::POST, path, guard, handler, large: true, is_logged: true }
 }
 
 const fn delete(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::DELETE, path, guard, handler, large: false }
+    Route { method: Method::DELETE, path, guard, handler, large: false, is_logged: true }
 }
 
 #[rustfmt::skip]
@@ -134,7 +147,7 @@ pub static ROUTES: &[Route] = &[
     get("/api/exchanges/{vhost}/{exchange}", Member, wait!(exchanges::get)),
     put("/api/exchanges/{vhost}/{exchange}", Member, Change(exchanges::put)),
     delete("/api/exchanges/{vhost}/{exchange}", Member, Change(exchanges::delete)),
-    upload("/api/exchanges/{vhost}/{exchange}/publish", Member, wait!(messages::publish)),
+    upload("/api/exchanges/{vhost}/{exchange}/publish", Member, wait!(messages::publish)).unlogged(),
     get("/api/exchanges/{vhost}/{exchange}/bindings/source", Member, Read(bindings::from_exchange)),
     get("/api/exchanges/{vhost}/{exchange}/bindings/destination", Member, Read(bindings::to_exchange)),
 
@@ -146,7 +159,17 @@ pub static ROUTES: &[Route] = &[
     delete("/api/queues/{vhost}/{queue}", Member, wait!(queues::delete)),
     get("/api/queues/{vhost}/{queue}/bindings", Member, Read(bindings::to_queue)),
     delete("/api/queues/{vhost}/{queue}/contents", Member, wait!(messages::purge)),
-    post("/api/queues/{vhost}/{queue}/get", Member, wait!(messages::get)),
+    post("/api/queues/{vhost}/{queue}/get", Member, wait!(messages::get)).unlogged(),
+
+    post("/api/queues/{vhost}/{queue}/peek", Member, wait!(errands::peek)).unlogged(),
+    post("/api/queues/{vhost}/{queue}/replay", Member, wait!(errands::replay)).unlogged(),
+    post("/api/queues/{vhost}/{queue}/move", Member, wait!(errands::move_messages)).unlogged(),
+    get("/api/queues/{vhost}/{queue}/settings", Member, wait!(settings::get)),
+    patch("/api/queues/{vhost}/{queue}/settings", Member, wait!(settings::patch)).unlogged(),
+    post("/api/exchanges/{vhost}/{exchange}/delayed/list", Member, wait!(errands::list_delayed)).unlogged(),
+    post("/api/exchanges/{vhost}/{exchange}/delayed/cancel", Member, wait!(errands::cancel_delayed)).unlogged(),
+    post("/api/exchanges/{vhost}/{exchange}/delayed/release", Member, wait!(errands::release_delayed)).unlogged(),
+    post("/api/exchanges/{vhost}/{exchange}/explain", Member, Read(explain::explain)).unlogged(),
 
     get("/api/bindings", Member, Read(bindings::list)),
     get("/api/bindings/{vhost}", Member, Read(bindings::list)),

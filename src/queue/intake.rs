@@ -121,6 +121,14 @@ impl Queue {
         Intake { refused: from_client, durable: durable && !from_client }
     }
 
+    /// While messages are over the length limit or on their way out: how many are ready or leaving.
+    pub fn unshed(&self) -> Option<u64> {
+        let depth = self.depth();
+        let is_over =
+            self.definition.settings.overflow == Overflow::DropHead && self.exceeds_limits(depth.ready);
+        (is_over || depth.departing > 0).then_some(depth.ready.count + depth.departing)
+    }
+
     pub(super) fn enforce_length(&mut self, context: &mut Context) {
         while self.definition.settings.overflow == Overflow::DropHead
             && self.exceeds_limits(self.backlog.ready())

@@ -129,6 +129,11 @@ impl Rule {
     }
 }
 
+/// The arguments that can be changed on a live queue of this kind.
+pub fn live_arguments(kind: QueueKind) -> impl Iterator<Item = &'static str> {
+    RULES.iter().filter(move |rule| rule.live && rule.applies_to(kind)).map(|rule| rule.name)
+}
+
 /// Milliseconds in an age such as `7D`. The units are `Y`, `M`, `D`, `h`, `m` and `s`.
 pub fn parse_max_age(age: &str) -> Option<u64> {
     const DAY: u64 = 86_400;

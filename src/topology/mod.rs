@@ -10,6 +10,7 @@ mod change;
 mod decide;
 mod definition;
 mod exchange_arguments;
+mod explain;
 #[cfg(test)]
 pub mod fixtures;
 pub mod limits;
@@ -28,13 +29,14 @@ mod values;
 
 pub use access::{Access, OWNER, Resource};
 pub use administer::{FirstStart, VhostDetails};
-pub use arguments::parse_max_age;
+pub use arguments::{live_arguments, parse_max_age};
 pub use change::{Change, Step};
 pub use definition::{
     Binding, Defaults, Destination, ExchangeDefinition, ExchangeId, QueueDefinition, QueueKind,
     VhostDefinition, VhostId,
 };
 pub use exchange_arguments::DELAYED_KIND;
+pub use explain::{Explanation, Visit};
 pub use password::{HashAlgorithm, PasswordHash};
 pub use pattern::Pattern;
 pub use planner::Planner;

@@ -1,5 +1,7 @@
 //! From an exchange to queues, through bound and alternate exchanges.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashSet;
 
 use super::{Destination, Exchange, ExchangeId, Topology, limits};
@@ -43,6 +45,19 @@ impl Topology {
         let exchange =
             self.queue_by_id(delay_queue).and_then(|queue| self.exchange(queue.vhost, &queue.name));
         self.route_from(exchange, false, keys, properties, routes);
+    }
+
+    /// What one exchange passes a message on to, once any delay is over.
+    pub(super) fn next_from(
+        &self,
+        exchange: &Exchange,
+        keys: &[&[u8]],
+        properties: &Properties,
+    ) -> BTreeSet<Destination> {
+        let mut routes = Routes::default();
+        self.visit(exchange, false, keys, properties, &mut routes);
+        let queues = routes.queues.into_iter().map(Destination::Queue);
+        queues.chain(routes.waiting.into_iter().map(Destination::Exchange)).collect()
     }
 
     fn route_from(

@@ -20,7 +20,7 @@ use crate::topology::limits::NAME_BYTES;
 const MAX_MESSAGES: u64 = 50_000;
 const MAX_BYTES: usize = 64 * 1024 * 1024;
 
-fn short_text<'a>(fields: &'a Fields, name: &str) -> ApiResult<Option<&'a str>> {
+pub fn short_text<'a>(fields: &'a Fields, name: &str) -> ApiResult<Option<&'a str>> {
     match fields.text(name)? {
         Some(text) if text.len() > NAME_BYTES => {
             Err(ApiError::bad_request(format!("'{name}' may be at most {NAME_BYTES} bytes long")))
@@ -29,7 +29,7 @@ fn short_text<'a>(fields: &'a Fields, name: &str) -> ApiResult<Option<&'a str>> 
     }
 }
 
-fn encode_properties(fields: &Fields) -> ApiResult<Vec<u8>> {
+pub fn encode_properties(fields: &Fields) -> ApiResult<Vec<u8>> {
     let text = |name| Ok::<_, ApiError>(short_text(fields, name)?.map(str::as_bytes));
     let (headers, mut encoded) = (fields.table("headers")?, Vec::new());
     let properties = Properties {

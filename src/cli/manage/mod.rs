@@ -9,6 +9,7 @@ mod policies;
 mod queues;
 mod routes;
 mod status;
+mod tools;
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -25,10 +26,12 @@ use super::{Outcome, print};
 pub enum Command {
     /// Show a running broker's listeners, totals and alarms
     Status(Options),
-    /// List, declare, purge and delete queues
+    /// List, declare, change and delete queues, and peek at, replay and move their messages
     Queue(Group<queues::Command>),
-    /// List, declare and delete exchanges, and publish to them
+    /// List, declare and delete exchanges, publish to them, and explain their routes
     Exchange(Group<routes::ExchangeCommand>),
+    /// List, cancel and release the messages that a delayed exchange holds
+    Delayed(Group<tools::DelayedCommand>),
     /// List, add and delete bindings
     Binding(Group<routes::BindingCommand>),
     /// List and close clients' connections, and see their channels and consumers
@@ -79,6 +82,7 @@ pub fn run(command: Command, data_folder: impl FnOnce() -> Outcome<PathBuf>) -> 
         Command::Status(options) => status::show(&session(options)),
         Command::Queue(Group { command, options }) => command.run(&session(options)),
         Command::Exchange(Group { command, options }) => command.run(&session(options)),
+        Command::Delayed(Group { command, options }) => command.run(&session(options)),
         Command::Binding(Group { command, options }) => command.run(&session(options)),
         Command::Connection(Group { command, options }) => command.run(&session(options)),
         Command::Vhost(Group { command, options }) => command.run(&session(options)),

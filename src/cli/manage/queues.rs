@@ -4,6 +4,7 @@ use clap::Subcommand;
 use serde_json::json;
 
 use super::output::{Column, cell};
+use super::tools::QueueTool;
 use super::{Field, Outcome, Session, field, object};
 
 const COLUMNS: &[Column] = &[
@@ -49,6 +50,8 @@ pub enum Command {
         #[arg(long)]
         if_unused: bool,
     },
+    #[command(flatten)]
+    Tool(QueueTool),
 }
 
 impl Command {
@@ -57,6 +60,7 @@ impl Command {
             |queue, field| Outcome::Ok(cell(session.api.get(&session.item("queues", queue))?.get(field)));
         match self {
             Self::List => session.list(&session.all("queues"), COLUMNS),
+            Self::Tool(tool) => tool.run(session),
             Self::Show { queue } => session.show(&session.item("queues", &queue)),
             Self::Declare { queue, mut arguments, kind, transient, auto_delete } => {
                 arguments.extend(kind.map(|kind| ("x-queue-type".into(), kind.into())));

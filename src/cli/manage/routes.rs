@@ -8,6 +8,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::output::Column;
+use super::tools::Explain;
 use super::{Field, Outcome, Session, field, object, path};
 
 const EXCHANGES: &[Column] = &[
@@ -69,6 +70,8 @@ pub enum ExchangeCommand {
         #[arg(long = "header", value_name = "NAME=VALUE", value_parser = field)]
         headers: Vec<Field>,
     },
+    /// Show where a message would go, through which bindings, or why nowhere
+    Explain(Explain),
 }
 
 #[derive(Subcommand)]
@@ -99,7 +102,7 @@ pub struct Binding {
 }
 
 /// The API's name for an exchange.
-fn named(exchange: &str) -> &str {
+pub fn named(exchange: &str) -> &str {
     if exchange.is_empty() { "amq.default" } else { exchange }
 }
 
@@ -108,6 +111,7 @@ impl ExchangeCommand {
         let item = |exchange: &str| session.item("exchanges", named(exchange));
         match self {
             Self::List => session.list(&session.all("exchanges"), EXCHANGES),
+            Self::Explain(explain) => explain.run(session),
             Self::Show { exchange } => session.show(&item(&exchange)),
             Self::Declare { exchange, arguments, kind, transient, auto_delete, internal } => {
                 let body = json!({
