@@ -3,16 +3,22 @@
 use super::journal::fact::Fact;
 use super::lanes::DURABLE;
 use super::segment::Chunk;
+use super::shelf::Segment;
 use super::{Lane, Store};
 
 /// About what a fact takes beyond its message, chunks or bitmap; and the cost of a look at one.
 const FACT_BYTES: usize = 64;
+/// Between two looks at all the windows, while the disk is too full for a sweep.
+const LOOK_PAUSE_MS: u64 = 500;
 
 #[derive(Default)]
 pub(super) struct Carry {
     sweep: Option<Sweep>,
     /// What the lanes' ends and the segments' summaries took in the last sweep.
     summary_bytes: usize,
+    /// The latest ticket, and the file that was current when it was given.
+    activity: (u64, u32),
+    next_look_ms: u64,
 }
 
 struct Sweep {
@@ -63,10 +69,46 @@ impl Store {
         self.journal.hurry();
     }
 
-    fn begin_sweep(&self) -> Option<Sweep> {
+    fn begin_sweep(&mut self) -> Option<Sweep> {
+        if self.carry.activity.0 != self.ticket {
+            self.carry.activity = (self.ticket, self.journal.files.current());
+        }
         let live_bytes = self.memory.usage.bytes[DURABLE] + self.carry.summary_bytes;
-        let below = self.journal.files.wants_retired(live_bytes as u64)?;
-        Some(Sweep { below, lane_index: 0, position: 0, summary_bytes: 0, budget: 0 })
+        // An idle store does not carry forward what it has just carried forward.
+        let below = self
+            .journal
+            .files
+            .wants_retired(live_bytes as u64)
+            .filter(|&below| below <= self.carry.activity.1)?;
+        let sweep = Sweep { below, lane_index: 0, position: 0, summary_bytes: 0, budget: 0 };
+        let is_disk_short = self.journal.is_starved() || self.write_backoff.is_short();
+        // Full windows are about to be spilled, which is cheaper than to carry them.
+        (if is_disk_short { self.has_room_for(&sweep) } else { !self.is_memory_full() }).then_some(sweep)
+    }
+
+    /// A sweep that ran out of room would hold up the settlements behind it.
+    fn has_room_for(&mut self, sweep: &Sweep) -> bool {
+        if self.now_ms < self.carry.next_look_ms {
+            return false;
+        }
+        let (mut bytes, mut largest) = (0, 0);
+        for log in self.lanes.iter() {
+            bytes += if sweep.is_stale(log.end_in) { FACT_BYTES } else { 0 };
+            let segments = log.shelf.iter().flat_map(|shelf| &shelf.segments);
+            bytes += segments
+                .filter(|segment| sweep.is_stale(segment.stated_in))
+                .map(summary_bytes)
+                .sum::<usize>();
+            for slot in log.window.live().filter(|slot| sweep.is_stale(slot.stated_in)) {
+                (bytes, largest) = (bytes + slot.cost(), largest.max(slot.cost()));
+            }
+        }
+        let fits = (bytes + bytes / 4 + 2 * largest) as u64 <= self.journal.files.room_bytes()
+            && (largest as u64) < self.options.journal_file_bytes / 2;
+        if !fits {
+            self.carry.next_look_ms = self.now_ms + LOOK_PAUSE_MS;
+        }
+        fits
     }
 
     /// False if the budget ran out first.
@@ -106,8 +148,7 @@ impl Store {
                 return false;
             }
             let segment = &self.lanes[lane].shelf().segments[index];
-            let chunk_bytes = segment.layout.chunks.len() * size_of::<Chunk>();
-            let bytes = 2 * FACT_BYTES + chunk_bytes + segment.live[DURABLE].bitmap_bytes();
+            let bytes = summary_bytes(segment);
             sweep.position = segment.layout.end;
             sweep.summary_bytes += bytes;
             sweep.spend(bytes);
@@ -117,4 +158,8 @@ impl Store {
         }
         true
     }
+}
+
+fn summary_bytes(segment: &Segment) -> usize {
+    2 * FACT_BYTES + segment.layout.chunks.len() * size_of::<Chunk>() + segment.live[DURABLE].bitmap_bytes()
 }

@@ -12,7 +12,7 @@ pub struct Options {
     pub unwritten_bytes: usize,
     /// With more than four shards, the files are smaller.
     pub journal_file_bytes: u64,
-    /// Room that is kept for the journal of a full disk; enough for the largest message.
+    /// Room that is kept for a full disk: enough to journal a message of 16 MiB, and then to spill it.
     pub reserve_bytes: u64,
     pub segment_bytes: u32,
     /// Bounds a segment's bitmap.
@@ -30,7 +30,7 @@ impl Default for Options {
             memory_bytes: MOST_MEMORY_BYTES,
             unwritten_bytes: 2 << 20,
             journal_file_bytes: 8 << 20,
-            reserve_bytes: 20 << 20,
+            reserve_bytes: 40 << 20,
             segment_bytes: 16 << 20,
             segment_positions: 1 << 16,
             chunk_bytes: 1 << 20,
@@ -47,7 +47,7 @@ impl Options {
             memory_bytes: 32 << 10,
             unwritten_bytes: 8 << 10,
             journal_file_bytes: 32 << 10,
-            reserve_bytes: 64 << 10,
+            reserve_bytes: 160 << 10,
             segment_bytes: 24 << 10,
             segment_positions: 150,
             chunk_bytes: 2 << 10,

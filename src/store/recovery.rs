@@ -91,7 +91,7 @@ fn replay(disk: &dyn Disk, names: &[Name], id: JournalId) -> io::Result<Replay> 
             _ => {}
         }
     }
-    let mut replay = Replay::of(disk, &files, stop.as_ref().map(|stop| stop.last_sequence))?;
+    let mut replay = Replay::of(disk, &files, stop.as_ref())?;
     match stop.filter(|stop| stop.last_sequence == replay.tail.last_sequence) {
         None => replay.lanes.values_mut().for_each(|lane| lane.delivered_before = lane.end),
         Some(stop) => {

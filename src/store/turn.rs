@@ -184,8 +184,11 @@ impl Store {
         }
         let journaled = self.lanes.iter().filter(|log| log.end_in != 0);
         let delivered = journaled.map(|log| (log.key.into(), log.cursor.max(log.delivered_before)));
-        let stop =
-            Stop { last_sequence: self.synced(), delivered: delivered.filter(|lane| lane.1 > 0).collect() };
+        let stop = Stop {
+            last_sequence: self.synced(),
+            last_place: self.journal.last_place(),
+            delivered: delivered.filter(|lane| lane.1 > 0).collect(),
+        };
         let name = Name::Stop { journal: self.journal.files.id() }.to_string();
         self.phase = Phase::WritingStop;
         self.jobs.push_back(Job::new(JobKind::Journal, move |disk| {

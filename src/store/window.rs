@@ -140,6 +140,10 @@ impl Window {
         Err(found)
     }
 
+    pub fn live(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().filter(|slot| slot.message.is_some())
+    }
+
     pub fn live_from(&mut self, position: u64) -> impl Iterator<Item = &mut Slot> {
         let index = self.index_from(position);
         self.slots.range_mut(index..).filter(|slot| slot.message.is_some())

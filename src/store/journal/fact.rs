@@ -97,6 +97,7 @@ pub struct GroupPlace {
 #[derive(Archive, Serialize, Deserialize)]
 pub struct Stop {
     pub last_sequence: u64,
+    pub last_place: GroupPlace,
     /// Below which position each lane's messages were delivered.
     pub delivered: Vec<(StoredKey, u64)>,
 }

@@ -23,11 +23,19 @@ pub struct JournalFile {
     pub number: u32,
     pub salt: u64,
     pub length: u64,
+    /// How much of it groups have taken.
+    pub filled: u64,
 }
 
 impl JournalFile {
     pub fn new(journal: JournalId, number: u32, salt: u64, length: u64) -> Self {
-        Self { name: Name::Journal { journal, number, salt }.to_string().into(), number, salt, length }
+        Self {
+            name: Name::Journal { journal, number, salt }.to_string().into(),
+            number,
+            salt,
+            length,
+            filled: 0,
+        }
     }
 }
 
@@ -45,7 +53,6 @@ pub struct Files {
     random: fastrand::Rng,
     used: VecDeque<JournalFile>,
     spare: VecDeque<JournalFile>,
-    offset: u64,
     last_number: u32,
     /// The files below this number are not needed once the group with that sequence number is synced.
     retired: (u32, u64),
@@ -65,7 +72,7 @@ impl Files {
             last_number: tail.spare.back().or(tail.used.back()).map_or(0, |file| file.number),
             used: tail.used,
             spare: tail.spare,
-            offset: tail.offset,
+
             retired: (0, 0),
             step: None,
             is_stepping: false,
@@ -91,33 +98,42 @@ impl Files {
     /// Finds a group its place. One that is larger than a file makes the file longer.
     pub fn place(&mut self, bytes: u64) -> Option<(JournalFile, u64)> {
         let fits =
-            self.used.back().is_some_and(|file| self.offset == 0 || self.offset + bytes <= file.length);
+            self.used.back().is_some_and(|file| file.filled == 0 || file.filled + bytes <= file.length);
         self.is_awaited = !fits && self.spare.is_empty();
         if !fits {
             self.used.push_back(self.spare.pop_front()?);
-            self.offset = 0;
         }
         let file = self.used.back_mut()?;
-        self.offset += bytes;
-        file.length = file.length.max(self.offset);
-        Some((file.clone(), self.offset - bytes))
+        file.filled += bytes;
+        file.length = file.length.max(file.filled);
+        Some((file.clone(), file.filled - bytes))
     }
 
-    /// If it is time to free files: the number below which they should go. `live_bytes` is what it would
-    /// take to state everything again.
+    /// If it is time to free the oldest file: the number of the next. One at a time, so that what is carried
+    /// forward fits into the spares. `live_bytes` is what it would take to state everything again.
     pub fn wants_retired(&self, live_bytes: u64) -> Option<u32> {
         let count = self.used.len();
         if count < 2 || self.used[0].number < self.retired.0 {
             return None;
         }
-        let closed_bytes = || self.used.range(..count - 1).map(|file| file.length).sum::<u64>();
-        if self.is_starved() {
-            // One file at a time fits into the spares. Without enough that is dead, it would gain nothing.
-            (closed_bytes() > live_bytes + live_bytes / 8).then(|| self.used[1].number)
+        let closed_bytes = self.used.range(..count - 1).map(|file| file.filled).sum::<u64>();
+        let is_worthwhile = if self.is_starved() {
+            closed_bytes > live_bytes + live_bytes / 8
         } else {
             // The last full file stays: with consumers that keep up, it holds all that is live.
-            (count > 2 && closed_bytes() > 2 * live_bytes).then(|| self.used[count - 2].number)
-        }
+            count > 2 && closed_bytes > 2 * live_bytes
+        };
+        is_worthwhile.then_some(self.used[1].number)
+    }
+
+    /// What can be written without asking the disk for more.
+    pub fn room_bytes(&self) -> u64 {
+        self.used
+            .back()
+            .into_iter()
+            .chain(&self.spare)
+            .map(|file| file.length.saturating_sub(file.filled))
+            .sum()
     }
 
     pub fn retire(&mut self, below: u32, once_synced: u64) {

@@ -24,8 +24,7 @@ pub struct Tail {
     /// The files that have groups, oldest first.
     pub used: VecDeque<JournalFile>,
     pub spare: VecDeque<JournalFile>,
-    /// In the last used file.
-    pub offset: u64,
+
     pub last_sequence: u64,
     pub last_place: GroupPlace,
 }
@@ -101,6 +100,10 @@ impl Journal {
     #[inline]
     pub fn unwritten_bytes(&self) -> usize {
         self.open.len()
+    }
+
+    pub fn last_place(&self) -> GroupPlace {
+        self.last_place
     }
 
     pub fn is_flushed(&self) -> bool {

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::fact::{Fact, GROUP_HEADER_BYTES, GroupHeader, GroupPlace, LaneFact, Summary};
+use super::fact::{Fact, GROUP_HEADER_BYTES, GroupHeader, GroupPlace, LaneFact, Stop, Summary};
 use super::{JournalFile, Tail};
 use crate::message::View;
 use crate::store::LaneKey;
@@ -64,11 +64,11 @@ fn parse<'a>(group: &'a [u8], place: &GroupPlace) -> (Vec<Record<'a>>, Vec<Range
 }
 
 impl Replay {
-    /// `files` are in the order of their numbers. `stopped_at` is the last group of a clean stop.
-    pub fn of(disk: &dyn Disk, files: &[JournalFile], stopped_at: Option<u64>) -> io::Result<Self> {
+    /// `files` are in the order of their numbers. `stop` is what a clean stop has left.
+    pub fn of(disk: &dyn Disk, files: &[JournalFile], stop: Option<&Stop>) -> io::Result<Self> {
         let mut replay = Self::default();
         let mut broken: Option<GroupHeader> = None;
-        let mut used_count = 0;
+        let (mut used_count, mut filled) = (0, vec![0; files.len()]);
         for (index, file) in files.iter().enumerate() {
             // Spares are used in order, so one that follows an empty file needs only a glance.
             let first_block = || fetch(disk, &file.name, 0..BLOCK_BYTES as u64);
@@ -87,7 +87,7 @@ impl Replay {
                     replay.salvage(disk, files, &broken.place)?;
                     replay.pass(&broken);
                 }
-                if used_count > 0 || offset > 0 {
+                if index > 0 || offset > 0 {
                     replay.bridge_gap(disk, files, &header)?;
                 }
                 let end = offset.saturating_add(header.place.length.max(1) as usize).min(bytes.len());
@@ -99,18 +99,25 @@ impl Replay {
                     broken = Some(header);
                 }
                 (used_count, offset) = (index + 1, end.next_multiple_of(BLOCK_BYTES));
-                replay.tail.offset = offset as u64;
+                filled[index] = offset as u64;
             }
         }
         if let Some(broken) = broken {
-            if stopped_at.is_some_and(|last| last >= broken.sequence) {
+            if stop.is_some_and(|stop| stop.last_sequence >= broken.sequence) {
                 replay.salvage(disk, files, &broken.place)?;
                 replay.pass(&broken);
             } else {
-                (replay.torn, replay.tail.offset) = (Some(broken.place), broken.place.offset);
+                (replay.torn, filled[used_count - 1]) = (Some(broken.place), broken.place.offset);
             }
         }
-        replay.finish(files, used_count, stopped_at);
+        if let Some(stop) = stop.filter(|stop| stop.last_sequence > replay.tail.last_sequence) {
+            let file = files.iter().find(|file| file.number == stop.last_place.file).or(files.last());
+            let name = file.map_or("journal", |file| &file.name);
+            replay.damage.push(Damage::in_journal(name, "the last group's header is missing", None));
+            replay.salvage(disk, files, &stop.last_place)?;
+        }
+        replay.finish(files, used_count);
+        replay.tail.used.iter_mut().zip(filled).for_each(|(file, filled)| file.filled = filled);
         Ok(replay)
     }
 
@@ -210,19 +217,13 @@ impl Replay {
         self.messages.extract_if((key, gone.start)..(key, gone.end), |_, _| true).for_each(drop);
     }
 
-    fn finish(&mut self, files: &[JournalFile], used_count: usize, stopped_at: Option<u64>) {
+    fn finish(&mut self, files: &[JournalFile], used_count: usize) {
         let (used, spare) = files.split_at(used_count);
         (self.tail.used, self.tail.spare) = (VecDeque::from(used.to_vec()), VecDeque::from(spare.to_vec()));
-        let name = |file: Option<&JournalFile>| file.map_or("".into(), |file| file.name.clone());
-        if self.tail.last_sequence > 0 && files.first().is_some_and(|file| file.number > self.oldest_needed) {
-            self.damage.push(Damage::in_journal(&name(files.first()), "the file before it is missing", None));
-        }
-        if stopped_at.is_some_and(|last| last > self.tail.last_sequence) {
-            self.damage.push(Damage::in_journal(
-                &name(used.last().or(spare.first())),
-                "its end is missing",
-                None,
-            ));
+        if let Some(first) =
+            files.first().filter(|file| self.tail.last_sequence > 0 && file.number > self.oldest_needed)
+        {
+            self.damage.push(Damage::in_journal(&first.name, "the file before it is missing", None));
         }
         for ((key, position), message) in std::mem::take(&mut self.messages) {
             let messages = &mut self.lanes.entry(key).or_default().messages;

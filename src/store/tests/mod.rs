@@ -1,6 +1,9 @@
 //! Tests of whole stores on a [`MemoryDisk`].
 
+mod damage;
 mod model;
+mod rig;
+mod room;
 mod simulation;
 
 use crate::message::{Message, QueueId};
