@@ -1,5 +1,6 @@
 //! The `leveret` command: its arguments, its configuration, and the broker's start and stop.
 
+mod check;
 mod config;
 mod listeners;
 mod manage;
@@ -29,6 +30,8 @@ struct Arguments {
 enum Command {
     /// Run the broker
     Serve(config::Flags),
+    /// Verify the data of a stopped broker, and change nothing
+    Check(check::Flags),
     #[command(flatten)]
     Manage(manage::Command),
     /// Print a script that completes these commands in a shell
@@ -56,6 +59,7 @@ fn run(arguments: Arguments) -> Outcome {
                 serve::run(config, &data_folder()?)
             }
         }
+        Command::Check(flags) => check::run(&flags, &data_folder()?),
         Command::Manage(command) => manage::run(command, data_folder),
         Command::Completions { shell } => {
             let mut script = Vec::new();

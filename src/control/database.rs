@@ -5,7 +5,8 @@ use std::io::ErrorKind;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use redb::{ReadableDatabase, ReadableTable, TableDefinition, TableError};
+use redb::backends::InMemoryBackend;
+use redb::{ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, TableError};
 
 use super::ControlError;
 use super::record::{Record, write_for};
@@ -48,6 +49,18 @@ impl Database {
         }
         planner.skip_ids(header.id_limit);
         Ok(Self { open: Some(open), header, ..database })
+    }
+
+    /// Verifies every page of a copy in memory, so that the file is not repaired, and loads it into `planner`.
+    pub fn verify(path: &Path, planner: &mut Planner) -> Result<(), ControlError> {
+        let database = Self { path: path.into(), open: None, header: Header::default() };
+        let open_copy = || -> Result<_, redb::Error> {
+            let (bytes, copy) = (std::fs::read(path)?, InMemoryBackend::new());
+            copy.set_len(bytes.len() as u64)?;
+            copy.write(0, &bytes)?;
+            Ok(redb::Builder::new().set_check_integrity_on_open(true).create_with_backend(copy)?)
+        };
+        database.load(&open_copy().map_err(|cause| database.failed(cause))?, planner)
     }
 
     pub fn path(&self) -> &Path {

@@ -36,6 +36,13 @@ pub enum ControlError {
     Start(#[from] io::Error),
 }
 
+/// The topology of a stopped broker, verified. The file is only read.
+pub fn verify(path: &Path) -> Result<Topology, ControlError> {
+    let mut planner = Planner::new(1);
+    Database::verify(path, &mut planner)?;
+    Ok(planner.topology().clone())
+}
+
 /// The stored topology, loaded and not yet serving. Call [`Control::set_up`], give each shard a copy of
 /// [`Control::topology`], then [`Control::start`].
 pub struct Control {

@@ -15,6 +15,10 @@ pub enum StoreError {
         "the data folder {path:?} has format {found}, and this Leveret reads format {known}; use a newer Leveret"
     )]
     NewerFormat { path: PathBuf, found: u32, known: u32 },
+    #[error(
+        "{0:?} is missing or empty, though the folder has messages; restore it, or use another --data-dir"
+    )]
+    NoTopology(PathBuf),
     #[error("cannot recover the stored messages: {0}")]
     Recovery(#[from] io::Error),
 }

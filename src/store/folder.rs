@@ -30,7 +30,13 @@ impl DataFolder {
         }
         folder.check_format()?;
         make_folder(&path.join(MESSAGES_FOLDER)).map_err(unusable(path))?;
-        folder.await_journal_writes().map_err(unusable(path))?;
+        let journals = folder.journal_paths().map_err(unusable(path))?;
+        // A new topology would have none of their queues, and so all the messages would be dropped.
+        if !journals.is_empty() && !fs::metadata(folder.topology_path()).is_ok_and(|file| file.len() > 0) {
+            return Err(StoreError::NoTopology(folder.topology_path()));
+        }
+        // A killed broker's last write through io_uring can outlive it. It holds its file's lock until it ends.
+        journals.iter().try_for_each(|journal| File::open(journal)?.lock()).map_err(unusable(path))?;
         Ok(folder)
     }
 
@@ -50,12 +56,10 @@ impl DataFolder {
         }
     }
 
-    /// A killed broker's last write through io_uring can outlive it. It holds its file's lock until it ends.
-    fn await_journal_writes(&self) -> io::Result<()> {
-        let names = self.disk().list()?;
-        let mut journals =
-            names.iter().filter(|name| matches!(Name::parse(name), Some(Name::Journal { .. })));
-        journals.try_for_each(|name| File::open(self.path.join(MESSAGES_FOLDER).join(name))?.lock())
+    fn journal_paths(&self) -> io::Result<Vec<PathBuf>> {
+        let mut names = self.disk().list()?;
+        names.retain(|name| matches!(Name::parse(name), Some(Name::Journal { .. })));
+        Ok(names.iter().map(|name| self.path.join(MESSAGES_FOLDER).join(name)).collect())
     }
 
     fn write_format(&self) -> io::Result<()> {

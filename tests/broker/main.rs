@@ -3,6 +3,7 @@
 mod buffers;
 mod commands;
 mod configuration;
+mod durability;
 mod layering;
 mod lifecycle;
 mod messaging;
