@@ -29,7 +29,7 @@ use self::statistics::Ledger;
 use crate::client::LoginGuard;
 use crate::control::Handle;
 use crate::engine::Envelope;
-use crate::shard::Mailboxes;
+use crate::shard::{Mailboxes, Tls};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The RabbitMQ that we are compatible with. Tools choose their requests by it.
@@ -37,10 +37,11 @@ const RABBITMQ_VERSION: &str = "4.2.5";
 const NODE: &str = "leveret@localhost";
 
 /// What only the code that started the broker knows.
-#[derive(Clone, Debug, Default)]
 pub struct About {
     /// With RabbitMQ's protocol names: `amqp`, `amqp/ssl`, `http`, `https` and `http/prometheus`.
     pub listeners: Vec<(&'static str, SocketAddr)>,
+    /// By port.
+    pub tls: Vec<(u16, Arc<Tls>)>,
 }
 
 #[derive(Clone)]

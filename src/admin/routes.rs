@@ -104,7 +104,7 @@ pub static ROUTES: &[Route] = &[
     get("/api/nodes", Monitoring, wait!(overview::nodes)),
     get("/api/nodes/{node}", Monitoring, wait!(overview::nodes)),
     get("/api/extensions", Member, Read(overview::none)),
-    get("/api/feature-flags", Member, Read(overview::none)),
+    get("/api/feature-flags", Member, Read(overview::feature_flags)),
     get("/api/deprecated-features", Member, Read(overview::none)),
     get("/api/deprecated-features/used", Member, Read(overview::none)),
 

@@ -12,9 +12,11 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use super::config::{Config, LogFormat};
+use super::config::{Config, LogFormat, Service};
 use super::listeners::{self, Listeners, Port};
 use super::{Outcome, print, read_text, web};
+use crate::admin::{self, Admin};
+use crate::amqp::Refusal;
 use crate::control::{self, Control, Limits};
 use crate::engine::Envelope;
 use crate::shard::{self, Mailboxes, Room, Shared};
@@ -135,9 +137,6 @@ fn read_definitions(path: &Path) -> Outcome<Vec<(PathBuf, String)>> {
 }
 
 fn set_up(control: &mut Control, config: &Config, definitions: Option<Vec<(PathBuf, String)>>) -> Outcome {
-    if definitions.is_some() {
-        return Err("definitions cannot be imported yet".into());
-    }
     let (given, usual) = (&config.first, FirstStart::default());
     let password = given.password.as_ref().map(|password| password.0.clone());
     let wants_user = definitions.is_none() || password.is_some() || given.user.is_some();
@@ -154,6 +153,17 @@ fn set_up(control: &mut Control, config: &Config, definitions: Option<Vec<(PathB
         if first {
             planner.first_start(&first_start)?;
         }
+        for (path, text) in definitions.iter().flatten() {
+            let options =
+                admin::ImportOptions { skip_unsupported: config.skip_unsupported, ..Default::default() };
+            let notices =
+                admin::import_definitions(planner, text.as_bytes(), options).map_err(|refusal| {
+                    Refusal::new(refusal.code, format!("{}: {}", path.display(), refusal.text))
+                })?;
+            notices
+                .iter()
+                .for_each(|notice| tracing::warn!(file = ?path, ?notice, "left out of the definitions"));
+        }
         Ok(())
     })?;
     Ok(())
@@ -166,14 +176,21 @@ impl Running {
         room: Arc<Room>,
         folder: &Path,
     ) -> Outcome {
+        let listeners = self.ports.iter().map(|port| (port.protocol(), port.address)).collect();
+        let tls =
+            self.ports.iter().filter_map(|port| Some((port.address.port(), port.tls.clone()?))).collect();
+        let admin = Admin::new(self.control.clone(), self.mailboxes.clone(), admin::About { listeners, tls });
         for (index, socket) in sockets {
-            let Port { tls, .. } = &self.ports[index];
+            let Port { service, tls, .. } = &self.ports[index];
+            let kind =
+                if *service == Service::Http { admin::Listener::Api } else { admin::Listener::Prometheus };
             let socket = tokio::net::TcpListener::from_std(socket)?;
-            tokio::spawn(web::serve_tcp(socket, tls.clone(), axum::Router::new(), room.clone()));
+            tokio::spawn(web::serve_tcp(socket, tls.clone(), admin.router(kind), room.clone()));
         }
         let owner = web::bind_owner(folder)
             .map_err(|error| format!("cannot make a socket in {folder:?}: {error}"))?;
-        tokio::spawn(web::serve_owner(owner, axum::Router::new()));
+        tokio::spawn(web::serve_owner(owner, admin.router(admin::Listener::Owner)));
+        tokio::spawn(admin.sample_rates());
         Ok(())
     }
 

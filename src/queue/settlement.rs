@@ -8,10 +8,7 @@ use super::returns::{Return, ReturnCounts};
 use super::{Context, Queue, Verdict};
 use crate::message::Span;
 use crate::store::{Store, Tally};
-use crate::topology::{DeliveryLimit, QueueKind, Returned};
-
-/// RabbitMQ's default for quorum queues. Here it applies only if the message has somewhere to go.
-const DEFAULT_DELIVERY_LIMIT: u32 = 20;
+use crate::topology::{DeliveryLimit, QUORUM_DELIVERY_LIMIT, QueueKind, Returned};
 
 pub(super) struct Retries {
     pub counts: ReturnCounts,
@@ -127,7 +124,7 @@ impl Queue {
         );
 
         let past_default =
-            self.has_default_limit() && settings.dead_letter.is_some() && count > DEFAULT_DELIVERY_LIMIT;
+            self.has_default_limit() && settings.dead_letter.is_some() && count > QUORUM_DELIVERY_LIMIT;
         if past_default || self.exceeds_stated_limit(count) {
             self.die(lane, span, Reason::DeliveryLimit, context);
         } else {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
+use std::time::SystemTime;
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::{self, PemObject};
@@ -46,7 +47,8 @@ pub enum TlsError {
 
 pub struct Tls {
     settings: TlsSettings,
-    config: RwLock<Arc<ServerConfig>>,
+    /// With the time at which the first certificate of the chain to expire does so.
+    config: RwLock<(Arc<ServerConfig>, SystemTime)>,
 }
 
 impl Tls {
@@ -62,7 +64,11 @@ impl Tls {
     }
 
     pub fn config(&self) -> Arc<ServerConfig> {
-        self.config.read().unwrap_or_else(PoisonError::into_inner).clone()
+        self.config.read().unwrap_or_else(PoisonError::into_inner).0.clone()
+    }
+
+    pub fn expires_at(&self) -> SystemTime {
+        self.config.read().unwrap_or_else(PoisonError::into_inner).1
     }
 
     /// The user that a client's verified certificate names.
@@ -77,7 +83,7 @@ impl Tls {
 }
 
 impl TlsSettings {
-    fn read(&self) -> Result<Arc<ServerConfig>, TlsError> {
+    fn read(&self) -> Result<(Arc<ServerConfig>, SystemTime), TlsError> {
         let mut chain = read_certificates(&self.certificate)?;
         let key = PrivateKeyDer::from_pem_file(&self.key).map_err(|cause| TlsError::Read {
             what: "an unencrypted private key",
@@ -106,7 +112,12 @@ impl TlsSettings {
         } else {
             builder.with_no_client_auth()
         };
-        Ok(Arc::new(builder.with_single_cert(chain, key).map_err(|error| unusable(&self.key, error))?))
+        let parsed = chain.iter().filter_map(|certificate| Certificate::from_der(certificate).ok());
+        let expiries =
+            parsed.map(|certificate| certificate.tbs_certificate().validity().not_after.to_system_time());
+        let expires_at = expiries.min().unwrap_or(SystemTime::UNIX_EPOCH);
+        let config = builder.with_single_cert(chain, key).map_err(|error| unusable(&self.key, error))?;
+        Ok((Arc::new(config), expires_at))
     }
 }
 

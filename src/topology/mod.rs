@@ -44,8 +44,8 @@ pub use policy::{ApplyTo, Policies, Policy, PolicyBook, PolicyClass};
 pub use request::{BindingRequest, Outcome, Reply, Request, strip_line_breaks};
 pub use route::{Routes, delay_of};
 pub use settings::{
-    DeadLetter, Deduplication, DeliveryLimit, Effective, Overflow, QueueSettings, Retry, RetryOn, Returned,
-    Source, effective_arguments,
+    DeadLetter, Deduplication, DeliveryLimit, Effective, Overflow, QUORUM_DELIVERY_LIMIT, QueueSettings,
+    Retry, RetryOn, Returned, Source, effective_arguments,
 };
 pub use state::{Exchange, Topology, Vhost};
 pub use user::{Permission, Role, TopicPermission, User};

@@ -39,6 +39,9 @@ pub struct DeadLetter {
     pub at_least_once: bool,
 }
 
+/// The limit of a quorum queue that sets none, where a dead-letter exchange will take the message.
+pub const QUORUM_DELIVERY_LIMIT: u32 = 20;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DeliveryLimit {
     #[default]

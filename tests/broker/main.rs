@@ -1,5 +1,7 @@
 //! Tests of the real binary. They share one executable, since linking each takes a while.
 
+mod access;
+mod api;
 mod buffers;
 mod commands;
 mod configuration;

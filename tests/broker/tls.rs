@@ -38,6 +38,16 @@ fn small_and_large_messages_pass_over_each_version() {
 }
 
 #[test]
+fn the_health_check_knows_when_the_certificate_expires() {
+    // Ours are made to last until the year 4096.
+    let broker = launch(&Authority::new("root"), "").start();
+    broker.api().expect(200, "GET /api/health/checks/certificate-expiration/6/months", "");
+    let failed =
+        broker.api().expect(503, "GET /api/health/checks/certificate-expiration/3000/years", "").json();
+    assert_eq!(failed["expired"][0]["port"], broker.address("amqps://").port());
+}
+
+#[test]
 fn a_certificate_logs_in_as_the_user_that_it_names() {
     let (authority, stranger) = (Authority::new("root"), Authority::new("stranger"));
     for (part, user) in [("distinguished_name", "CN=till,O=Shop"), ("common_name", "till")] {

@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test binary uses only a part")]
 
 pub mod certificates;
+pub mod http;
 pub mod wire;
 
 use std::fs::{self, File};
@@ -132,6 +133,11 @@ impl Broker {
 
     pub fn http(&self) -> SocketAddr {
         self.address("HTTP API")
+    }
+
+    /// Logged in as guest.
+    pub fn api(&self) -> http::Api {
+        http::Api::new(self.http(), "guest", "guest")
     }
 
     pub fn url(&self) -> String {

@@ -106,13 +106,11 @@ pub fn certificates(call: &Call, _: &Topology) -> ApiResult<Reply> {
         _ => return Err(ApiError::bad_request("Invalid unit: use days, weeks, months or years")),
     };
     let horizon = SystemTime::now() + Duration::from_secs(u64::from(count) * days * 86_400);
-    let _ = horizon;
-    if call.state.about.listeners.iter().any(|listener| matches!(listener.0, "amqp/ssl" | "https")) {
-        return Err(ApiError::new(
-            StatusCode::NOT_IMPLEMENTED,
-            "not_implemented",
-            "the expiry of certificates is not checked",
-        ));
+    let expiring = call.state.about.tls.iter().filter(|(_, tls)| tls.expires_at() <= horizon).map(|(port, tls)| {
+        json!({ "node": NODE, "port": port, "certfile_expires_on": [humantime::format_rfc3339_seconds(tls.expires_at()).to_string()] })
+    });
+    match expiring.collect::<Vec<_>>() {
+        expired if expired.is_empty() => ok(Value::Null),
+        expired => failed("Certificates expiring", json!({ "expired": expired })),
     }
-    ok(Value::Null)
 }

@@ -161,6 +161,21 @@ pub fn set_cluster_name(call: &Call, planner: &mut Planner) -> ApiResult<Reply> 
     DONE
 }
 
+/// Those of RabbitMQ's whose feature we have. Some clients refuse to start without them.
+pub fn feature_flags(_: &Call, _: &Topology) -> ApiResult<Reply> {
+    let names = [
+        "implicit_default_bindings",
+        "quorum_queue",
+        "stream_filtering",
+        "stream_queue",
+        "user_limits",
+        "virtual_host_metadata",
+    ];
+    Reply::list(names.map(|name| {
+        json!({ "name": name, "desc": "Always on", "doc_url": "", "state": "enabled", "stability": "required", "provided_by": "rabbit" })
+    }))
+}
+
 /// For lists of things that Leveret has none of, which tools ask for as they start.
 pub fn none(_: &Call, _: &Topology) -> ApiResult<Reply> {
     Ok(Reply::Json(json!([])))

@@ -16,8 +16,8 @@ use crate::admin::statistics::{Figure, Reading, Statistics};
 use crate::amqp::{FieldTable, Method};
 use crate::queue::Loss;
 use crate::topology::{
-    Planner, Policies, PolicyBook, QueueDefinition, Request, Source, Topology, Vhost, VhostId,
-    effective_arguments,
+    DeliveryLimit, Planner, Policies, PolicyBook, QUORUM_DELIVERY_LIMIT, QueueDefinition, QueueKind, Request,
+    Source, Topology, Vhost, VhostId, effective_arguments,
 };
 
 /// As definitions have it. RabbitMQ writes the type among the arguments.
@@ -52,6 +52,17 @@ pub fn declaration(vhost: VhostId, name: &str, fields: &Fields) -> ApiResult<Req
         connection: None,
         arguments,
     })
+}
+
+fn delivery_limit(queue: &QueueDefinition) -> Value {
+    match (queue.settings.delivery_limit, queue.kind) {
+        (DeliveryLimit::Limit(limit), _) => limit.into(),
+        (DeliveryLimit::Unset, QueueKind::Quorum) if queue.settings.dead_letter.is_some() => {
+            QUORUM_DELIVERY_LIMIT.into()
+        }
+        (DeliveryLimit::Unlimited, _) | (_, QueueKind::Quorum) => "unlimited".into(),
+        _ => Value::Null,
+    }
 }
 
 pub struct QueueRow {
@@ -128,7 +139,8 @@ impl Row for QueueRow {
             "policy": policies.user.as_ref().map(|policy| &policy.name),
             "operator_policy": policies.operator.as_ref().map(|policy| &policy.name),
             "effective_policy_definition": from_policies.collect::<Map<_, _>>(),
-            "consumers": count(Figure::Consumers),
+            "delivery_limit": delivery_limit(queue),
+        "consumers": count(Figure::Consumers),
             "message_bytes": count(Figure::ReadyBytes) + count(Figure::UnacknowledgedBytes),
             "message_bytes_ready": count(Figure::ReadyBytes),
             "message_bytes_unacknowledged": count(Figure::UnacknowledgedBytes),

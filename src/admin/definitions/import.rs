@@ -218,9 +218,7 @@ impl<'a> Import<'a> {
     /// As in RabbitMQ, what already exists is kept even if it differs, so that a changed file still boots.
     fn declare(&mut self, request: &Request, exists: bool) -> ApiResult<()> {
         match self.planner.plan(request) {
-            Err(refusal) if exists => {
-                self.notice(format!("kept what exists: {}", refusal.text.escape_debug()))
-            }
+            Err(refusal) if exists => self.notice(format!("kept what exists: {:?}", refusal.text)),
             outcome => _ = outcome?,
         }
         Ok(())

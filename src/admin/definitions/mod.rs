@@ -21,6 +21,19 @@ use super::router::off_thread;
 use crate::amqp::Refusal;
 use crate::topology::Planner;
 
+const SECTIONS: [&str; 10] = [
+    "users",
+    "vhosts",
+    "permissions",
+    "topic_permissions",
+    "global_parameters",
+    "parameters",
+    "policies",
+    "queues",
+    "exchanges",
+    "bindings",
+];
+
 /// Imports a file, all or nothing. Returns notices of what was left out.
 pub fn import_definitions(
     planner: &mut Planner,
@@ -32,10 +45,14 @@ pub fn import_definitions(
 }
 
 fn parse(text: &[u8]) -> ApiResult<Fields> {
-    if text.trim_ascii().is_empty() {
-        return Err(ApiError::bad_request("the definitions are empty"));
+    let document = Fields::parse(text)?;
+    if !SECTIONS.iter().any(|name| document.0.contains_key(*name)) {
+        return Err(ApiError::bad_request(format!(
+            "these are no definitions: they have none of {}",
+            SECTIONS.join(", ")
+        )));
     }
-    Fields::parse(text)
+    Ok(document)
 }
 
 pub async fn export(call: Arc<Call>) -> ApiResult<Reply> {

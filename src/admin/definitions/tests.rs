@@ -1,1 +1,119 @@
+use serde_json::{Value, json};
 
+use super::{ImportOptions, export, import_definitions};
+use crate::topology::fixtures::everything;
+use crate::topology::{Planner, VhostDetails};
+
+const SAMPLE: &str = include_str!("../../../tests/samples/definitions-rabbitmq-4.2.json");
+
+fn shop() -> Planner {
+    let mut planner = Planner::new(2);
+    assert_eq!(import_definitions(&mut planner, SAMPLE.as_bytes(), ImportOptions::default()), Ok(vec![]));
+    planner.take_changes();
+    planner
+}
+
+fn import(planner: &mut Planner, file: &Value, skip_unsupported: bool) -> Result<Vec<String>, String> {
+    let options = ImportOptions { skip_unsupported, ..ImportOptions::default() };
+    import_definitions(planner, file.to_string().as_bytes(), options).map_err(|refusal| refusal.text)
+}
+
+fn exported(planner: &Planner, vhost: Option<&str>) -> Value {
+    let topology = planner.topology();
+    serde_json::from_str(&export::export(topology, vhost.and_then(|name| topology.vhost(name)))).unwrap()
+}
+
+#[test]
+fn the_export_has_what_rabbitmq_exported() {
+    let (theirs, ours): (Value, _) = (serde_json::from_str(SAMPLE).unwrap(), exported(&shop(), None));
+    for section in [
+        "users",
+        "permissions",
+        "topic_permissions",
+        "parameters",
+        "policies",
+        "queues",
+        "exchanges",
+        "bindings",
+    ] {
+        let [theirs, ours] = [&theirs, &ours].map(|file| file[section].as_array().unwrap());
+        assert!(theirs.len() == ours.len() && theirs.iter().all(|item| ours.contains(item)), "{section}");
+    }
+    assert_eq!(ours["vhosts"][1]["metadata"], theirs["vhosts"][1]["metadata"]);
+}
+
+#[test]
+fn an_import_can_be_repeated_and_one_vhost_can_be_copied() {
+    let mut planner = shop();
+    let before = everything(planner.topology());
+    let again = exported(&planner, None);
+    assert_eq!(import(&mut planner, &serde_json::from_str(SAMPLE).unwrap(), false), Ok(vec![]));
+    assert_eq!(everything(planner.topology()), before);
+    assert_eq!(import(&mut planner, &again, false), Ok(vec![]));
+    assert_eq!(exported(&planner, None), again);
+
+    let billing = exported(&planner, Some("billing"));
+    assert!(import(&mut planner, &billing, false).unwrap_err().contains("names no vhost"));
+    planner.put_vhost("copy", VhostDetails::default()).unwrap();
+    let into_copy = ImportOptions { vhost: Some("copy".into()), ..ImportOptions::default() };
+    import_definitions(&mut planner, billing.to_string().as_bytes(), into_copy).unwrap();
+    let copy = exported(&planner, Some("copy"));
+    for section in ["parameters", "policies", "queues", "exchanges", "bindings"] {
+        assert_eq!(copy[section], billing[section]);
+    }
+}
+
+#[test]
+fn a_fault_in_the_last_item_undoes_all_and_names_its_place() {
+    let mut file: Value = serde_json::from_str(SAMPLE).unwrap();
+    file["bindings"][15]["destination"] = "missing".into();
+    let mut planner = Planner::new(2);
+    assert_eq!(
+        import(&mut planner, &file, false).unwrap_err(),
+        "bindings[15]: no queue 'missing' in vhost 'billing'"
+    );
+    assert_eq!(everything(planner.topology()), everything(Planner::new(2).topology()));
+}
+
+#[test]
+fn a_file_of_3_8_loses_only_mirroring_and_what_it_is_told_to() {
+    let mut file = json!({
+        "rabbit_version": "3.8.9",
+        "users": [{ "name": "old", "password_hash": "", "hashing_algorithm": "rabbit_password_hashing_sha256", "tags": "management,policymaker" }],
+        "vhosts": [{ "name": "/", "limits": [], "metadata": { "description": "d", "tags": [], "default_queue_type": "undefined" } }],
+        "policies": [
+            { "vhost": "/", "name": "ha", "pattern": "", "definition": { "ha-mode": "all" } },
+            { "vhost": "/", "name": "mixed", "pattern": "", "definition": { "ha-mode": "all", "expires": 5 } },
+        ],
+        "queues": [{ "vhost": "/", "name": "q", "durable": true, "type": "classic", "arguments": [] }],
+    });
+    let mut planner = Planner::new(1);
+    assert_eq!(import(&mut planner, &file, false).unwrap().len(), 3);
+    assert_eq!(planner.topology().user("old").unwrap().tags, ["management", "policymaker"]);
+    assert_eq!(planner.topology().queues().next().unwrap().settings.expires_ms, Some(5));
+
+    file["parameters"] = json!([{ "vhost": "/", "component": "shovel", "name": "mover", "value": { "src-uri": "amqp://u:secret@h" } }]);
+    file["exchanges"] = json!([{ "vhost": "/", "name": "x", "type": "x-recent-history" }]);
+    file["bindings"] =
+        json!([{ "vhost": "/", "source": "x", "destination": "q", "destination_type": "queue" }]);
+    file["queues"][0]["arguments"] = json!({ "x-max-length": 1 });
+    assert!(
+        import(&mut planner, &file, false).unwrap_err().contains("the shovel \"mover\" is not supported")
+    );
+    let notices = import(&mut planner, &file, true).unwrap().join("\n");
+    assert!(
+        ["shovel", "x-recent-history", "inequivalent arg"].iter().all(|word| notices.contains(word)),
+        "{notices}"
+    );
+    assert!(!notices.contains("secret"));
+}
+
+#[test]
+fn json_that_is_not_definitions_is_refused() {
+    for text in ["", " \n", "[]", "{\"queues\": 1}", "{\"queue\": []}", "{\"queues\": [1]}"] {
+        assert!(
+            import_definitions(&mut shop(), text.as_bytes(), ImportOptions::default()).is_err(),
+            "{text}"
+        );
+    }
+}
