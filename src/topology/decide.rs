@@ -190,14 +190,14 @@ impl Topology {
     }
 
     /// The binding that a request names, whether or not it exists.
-    fn resolve(&self, request: &BindingRequest) -> Result<Binding, Refusal> {
+    fn resolve(&self, request: &BindingRequest, asker: Option<ConnectionId>) -> Result<Binding, Refusal> {
         let (source, name) = (strip_line_breaks(&request.source), strip_line_breaks(&request.destination));
         check_not_default(&source)?;
         let destination = if request.to_exchange {
             check_not_default(&name)?;
             self.find_exchange(request.vhost, &name).map(|to| (Destination::Exchange(to.id), to.durable))
         } else {
-            let queue = self.find_queue(request.vhost, &name, request.connection);
+            let queue = self.find_queue(request.vhost, &name, asker);
             queue.map(|to| (Destination::Queue(to.id), to.is_stored()))
         };
         let source = self.find_exchange(request.vhost, &source)?;
@@ -217,7 +217,7 @@ impl Topology {
     }
 
     fn decide_bind(&self, request: &BindingRequest) -> Result<Decision, Refusal> {
-        let binding = self.resolve(request)?;
+        let binding = self.resolve(request, request.connection)?;
         if self.existing(&binding).is_some() {
             return DONE;
         }
@@ -229,10 +229,13 @@ impl Topology {
         Ok(Decision::Bind(binding))
     }
 
-    /// Unbinding succeeds when the binding, or either end, is already gone.
+    /// Unbinding succeeds when the binding, or either end, is already gone, whoever owns the queue.
     fn decide_unbind(&self, request: &BindingRequest) -> Result<Decision, Refusal> {
-        match self.resolve(request) {
-            Ok(binding) => self.existing(&binding).map_or(DONE, |held| Ok(Decision::Unbind(held.clone()))),
+        let queue = self.queue(request.vhost, &strip_line_breaks(&request.destination));
+        match self.resolve(request, queue.and_then(|queue| queue.owner)) {
+            Ok(binding) => self.existing(&binding).map_or(DONE, |held| {
+                self.resolve(request, request.connection).map(|_| Decision::Unbind(held.clone()))
+            }),
             Err(refusal) if refusal.code == crate::amqp::ReplyCode::NotFound => DONE,
             Err(refusal) => Err(refusal),
         }

@@ -174,7 +174,8 @@ impl QueueSettings {
                 Some("reject-publish-dlx") => Overflow::RejectPublishDlx,
                 _ => Overflow::DropHead,
             },
-            max_priority: number("x-max-priority").unwrap_or(0) as u8,
+            // RabbitMQ gives two levels to a queue that asks for a maximum of 0.
+            max_priority: number("x-max-priority").map_or(0, |highest| highest.max(1) as u8),
             single_active_consumer: flag("x-single-active-consumer"),
             dead_letter: text("x-dead-letter-exchange").map(|exchange| DeadLetter {
                 exchange: exchange.into(),
