@@ -172,10 +172,12 @@ impl Channel {
         }
         let queue = self.find_queue(name, Access::Read, session, context)?;
         let described = context.topology.describe_queue(queue);
+        // RabbitMQ ignores this flag on the other types, and applications have come to send it there.
+        let exclusive = exclusive && queue.kind == QueueKind::Classic;
         let mut source =
             Source { exclusive, arguments: arguments.into(), ..Source::new(queue, no_ack, context) };
         source.pace.prefetch = if no_ack { 0 } else { self.prefetch.per_consumer };
-        source.pace.metered = self.prefetch.channel_wide > 0;
+        source.pace.channel_wide = self.prefetch.channel_wide;
 
         let arguments = Arguments(arguments, &described);
         let priority = arguments.read("x-priority", |value| value.as_integer())?.unwrap_or(0);
@@ -183,7 +185,7 @@ impl Channel {
         source.timeout_ms = timeout_ms.unwrap_or(source.timeout_ms);
         let reading =
             (queue.kind == QueueKind::Stream).then(|| arguments.reading(context.now)).transpose()?;
-        check_supported(&source, &arguments)?;
+        check_supported(&source, self.prefetch.per_consumer, &arguments)?;
         if exclusive && queue.settings.single_active_consumer {
             return Err(Refusal::access(format!("{described} in exclusive use")));
         }
@@ -306,18 +308,18 @@ impl Channel {
 }
 
 /// Refuses what RabbitMQ does not do on this type of queue.
-fn check_supported(source: &Source, arguments: &Arguments) -> Result<(), Refusal> {
+fn check_supported(source: &Source, prefetch: u16, arguments: &Arguments) -> Result<(), Refusal> {
     let Arguments(table, queue) = arguments;
     let not_implemented = |text| Err(Refusal::new(ReplyCode::NotImplemented, text));
     match source.kind {
-        _ if source.pace.metered && !source.can_be_metered() => {
-            not_implemented(format!("{queue} does not support global qos"))
+        QueueKind::Stream if prefetch == 0 => {
+            Err(Refusal::precondition(format!("consumer prefetch count is not set for stream {queue}")))
         }
         QueueKind::Stream if source.no_ack => {
             not_implemented(format!("automatic acknowledgement not supported by stream {queue}"))
         }
-        QueueKind::Stream if source.pace.prefetch == 0 => {
-            Err(Refusal::precondition(format!("consumer prefetch count is not set for stream {queue}")))
+        _ if source.pace.channel_wide > 0 && !source.can_be_metered() => {
+            not_implemented(format!("{queue} does not support global qos"))
         }
         QueueKind::Classic | QueueKind::Quorum if table.get("x-stream-offset").is_some() => Err(
             Refusal::precondition(format!("invalid arg 'x-stream-offset' for {queue}: it is not a stream")),

@@ -34,6 +34,7 @@ impl Channel {
             Event::Wants { source, count } => {
                 if self.sources[source as usize].phase == Phase::Running {
                     self.prefetch.wanting.push_back((source, count));
+                    self.prefetch.unanswered += 1;
                 }
             }
             Event::GrantEnded { source } => self.grant_ended(source),

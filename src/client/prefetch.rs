@@ -19,6 +19,8 @@ pub(super) struct Prefetch {
     pub lent: u32,
     /// Consumers whose queues asked, in the order of asking, and for how many.
     pub wanting: VecDeque<(SourceSlot, u32)>,
+    /// How many asked in this round. Their queues keep messages for them until they hear.
+    pub unanswered: usize,
 }
 
 impl Channel {
@@ -32,7 +34,7 @@ impl Channel {
         for (_, source) in &mut self.sources {
             let pace = Pace {
                 prefetch: if follows && !source.no_ack { count } else { source.pace.prefetch },
-                metered: self.prefetch.channel_wide > 0 && source.can_be_metered(),
+                channel_wide: if source.can_be_metered() { self.prefetch.channel_wide } else { 0 },
             };
             if let Some(consumer) = source.consumer.filter(|_| pace != source.pace) {
                 source.pace = pace;
@@ -49,7 +51,7 @@ impl Channel {
             let limit = if prefetch.channel_wide == 0 { u32::MAX } else { prefetch.channel_wide.into() };
             let free = limit.saturating_sub(prefetch.unacknowledged + prefetch.lent);
             if free == 0 {
-                return;
+                break;
             }
             let source = &mut self.sources[slot as usize];
             let share = free.div_ceil(prefetch.wanting.len() as u32);
@@ -64,6 +66,13 @@ impl Channel {
                     Operation::Grant { consumer, source: slot, count },
                 );
                 source.grants += 1;
+            }
+        }
+        // They stand last in the line. To decline an earlier one again does no harm.
+        let declined = prefetch.wanting.iter().rev().take(std::mem::take(&mut prefetch.unanswered));
+        for source in declined.map(|&(slot, _)| &self.sources[slot as usize]) {
+            if let Some(consumer) = source.consumer {
+                context.post.operate(self.id, source.queue, Operation::Decline { consumer });
             }
         }
     }

@@ -165,12 +165,22 @@ impl Backlog {
         in_order
     }
 
-    /// `weighted` gives the lowest level a share even while higher ones have messages.
+    /// When the next message of a level arrived. Never, if there is none at hand.
+    fn first_stamp(&mut self, number: u8, store: &mut Store) -> u64 {
+        let stamp = |returned| match self.head(number, returned, store) {
+            Read::Ready(entry) => Some(entry.stamp_ms),
+            _ => None,
+        };
+        [true, false].into_iter().find_map(stamp).unwrap_or(u64::MAX)
+    }
+
+    /// `weighted` gives the lowest level a share even while higher ones have messages that came later.
     #[inline]
     pub fn take(&mut self, weighted: bool, store: &mut Store) -> Next {
         if weighted && self.top > 0 {
             self.high_streak = (self.high_streak + 1) % (QUORUM_HIGH_SHARE + 1);
             if self.high_streak == 0
+                && self.first_stamp(0, store) <= self.first_stamp(self.top as u8, store)
                 && let next @ Next::Ready(_) = self.take_from(0, store)
             {
                 return next;

@@ -95,6 +95,10 @@ pub enum Operation {
         source: SourceSlot,
         count: u32,
     },
+    /// The channel-wide prefetch is full. A `Grant` follows when it has room.
+    Decline {
+        consumer: ConsumerSlot,
+    },
     /// Stops deliveries. The consumer keeps its place until `Cancel`, so that what it hands back
     /// is in the queue before a successor starts.
     Halt {
@@ -131,8 +135,8 @@ impl Verdict {
 pub struct Pace {
     /// 0 means no limit of the client's.
     pub prefetch: u16,
-    /// The channel has a prefetch of its own, so each delivery needs a grant.
-    pub metered: bool,
+    /// The channel's own prefetch. Unless it is 0, each delivery needs a grant.
+    pub channel_wide: u16,
 }
 
 #[derive(Debug, Default)]
@@ -192,7 +196,7 @@ pub enum Event {
     PublishCredit {
         bytes: u32,
     },
-    /// A metered consumer could be sent this many messages.
+    /// A consumer that needs a grant could be sent this many messages. `Grant` or `Decline` answers it at once.
     Wants {
         source: SourceSlot,
         count: u32,

@@ -21,6 +21,10 @@ pub(super) struct Consumer {
     pub reader: Option<Box<Reader>>,
     /// What is left of a grant from the channel-wide prefetch.
     pub grant: u32,
+    /// When it last asked for a grant.
+    pub asked_at_ms: u64,
+    /// How many ready messages are kept for it until its channel answers.
+    reserved: u32,
     pace: Pace,
     unacknowledged: u32,
     /// Its place in the order of service: highest priority first, then longest since it was served.
@@ -57,8 +61,17 @@ impl Consumer {
 
     #[inline]
     pub fn needs_grant(&self) -> bool {
-        self.pace.metered && self.grant == 0
+        self.pace.channel_wide > 0 && self.grant == 0
     }
+}
+
+/// How many consumers are served at a time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sharing {
+    All,
+    Single,
+    /// One, which gives way to a higher priority once it holds nothing.
+    SingleHighest,
 }
 
 #[derive(Default)]
@@ -70,8 +83,12 @@ pub(super) struct Consumers {
     /// With a single active consumer: that one, and the rest in their order of succession.
     active: Option<ConsumerSlot>,
     successors: BTreeSet<Rank>,
+    gives_way: bool,
+    /// The active one gets nothing more, and is waited for.
+    is_outranked: bool,
     exclusive: bool,
     turns: u64,
+    reserved: u64,
 }
 
 impl Consumers {
@@ -95,6 +112,12 @@ impl Consumers {
         self.active.map(|slot| &self.all[slot as usize])
     }
 
+    /// How many ready messages wait for an answer from a channel with a prefetch of its own.
+    #[inline]
+    pub fn reserved(&self) -> u64 {
+        self.reserved
+    }
+
     #[inline]
     pub fn get(&mut self, slot: ConsumerSlot) -> &mut Consumer {
         &mut self.all[slot as usize]
@@ -105,7 +128,7 @@ impl Consumers {
         channel: ChannelId,
         asked: &Subscription,
         link: LinkKey,
-        single: bool,
+        sharing: Sharing,
     ) -> ConsumerSlot {
         self.turns += 1;
         let slot = self.all.vacant_key() as ConsumerSlot;
@@ -116,26 +139,54 @@ impl Consumers {
             link,
             reader: None,
             grant: 0,
+            asked_at_ms: 0,
+            reserved: 0,
             pace: asked.pace,
             unacknowledged: 0,
             rank,
             state: State::Idle,
         });
         self.exclusive = asked.exclusive;
-        if single && self.active.is_some() {
+        self.gives_way = sharing == Sharing::SingleHighest;
+        if sharing == Sharing::All {
+            self.offer(slot);
+        } else {
             self.successors.insert(rank);
-        } else if single {
-            self.active = Some(slot);
+            self.choose_active();
         }
-        self.offer(slot);
         slot
     }
 
+    #[cold]
+    fn choose_active(&mut self) {
+        let best = self.successors.last().map(|rank| rank.priority);
+        self.is_outranked = false;
+        if let Some(active) = self.active.map(|slot| &mut self.all[slot as usize])
+            && self.gives_way
+            && best > Some(active.rank.priority)
+        {
+            if active.state == State::Ready {
+                active.state = State::Idle;
+            }
+            self.is_outranked = active.unacknowledged > 0;
+            if !self.is_outranked {
+                self.successors.insert(active.rank);
+                self.active = None;
+            }
+        }
+        self.active = self.active.or_else(|| Some(self.successors.pop_last()?.slot));
+        if let Some(active) = self.active {
+            self.offer(active);
+        }
+    }
+
     pub fn halt(&mut self, slot: ConsumerSlot) {
+        self.release_reserved(slot);
         self.get(slot).state = State::Halted;
     }
 
     pub fn remove(&mut self, slot: ConsumerSlot) {
+        self.release_reserved(slot);
         let consumer = self.all.remove(slot as usize);
         self.successors.remove(&consumer.rank);
         if let Some(stalled) = self.stalled.get_mut(&consumer.link) {
@@ -144,12 +195,8 @@ impl Consumers {
         if self.ready.len() > 2 * self.all.len() {
             self.ready.retain(|rank| is_current(&self.all, rank));
         }
-        if self.active == Some(slot) {
-            self.active = self.successors.pop_last().map(|rank| rank.slot);
-            if let Some(successor) = self.active {
-                self.offer(successor);
-            }
-        }
+        self.active.take_if(|active| *active == slot);
+        self.choose_active();
     }
 
     /// Lets an idle consumer compete again, if it has room.
@@ -158,7 +205,7 @@ impl Consumers {
         let consumer = &mut self.all[slot as usize];
         if consumer.state == State::Idle
             && consumer.room() > 0
-            && self.active.is_none_or(|active| active == slot)
+            && self.active.is_none_or(|active| active == slot && !self.is_outranked)
         {
             consumer.state = State::Ready;
             self.ready.push(consumer.rank);
@@ -175,12 +222,19 @@ impl Consumers {
     #[inline]
     pub fn settled(&mut self, slot: ConsumerSlot, count: u32) {
         self.get(slot).unacknowledged -= count;
-        self.offer(slot);
+        if self.is_outranked { self.choose_active() } else { self.offer(slot) }
     }
 
     pub fn set_pace(&mut self, slot: ConsumerSlot, pace: Pace) {
         self.get(slot).pace = pace;
         self.offer(slot);
+    }
+
+    /// True if any messages were kept for it.
+    pub fn release_reserved(&mut self, slot: ConsumerSlot) -> bool {
+        let count = std::mem::take(&mut self.get(slot).reserved);
+        self.reserved -= u64::from(count);
+        count > 0
     }
 
     pub fn grant(&mut self, slot: ConsumerSlot, count: u32) {
@@ -230,9 +284,13 @@ impl Consumers {
         *self.ready.peek_mut().expect("`next` left it on top") = consumer.rank;
     }
 
-    /// The consumer from `next` has asked for a grant.
-    pub fn set_asking(&mut self, slot: ConsumerSlot) {
-        self.get(slot).state = State::Asking;
+    /// The consumer from `next` has asked for a grant. Of the `wanted` messages, as many as its channel may
+    /// have room for are kept, or else it would lose every turn to consumers that need not ask.
+    pub fn set_asking(&mut self, slot: ConsumerSlot, wanted: u32, now_ms: u64) {
+        let consumer = &mut self.all[slot as usize];
+        let room = u32::from(consumer.pace.channel_wide).saturating_sub(consumer.unacknowledged);
+        (consumer.state, consumer.reserved, consumer.asked_at_ms) = (State::Asking, wanted.min(room), now_ms);
+        self.reserved += u64::from(consumer.reserved);
         self.ready.pop();
     }
 

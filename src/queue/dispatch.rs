@@ -10,6 +10,11 @@ use crate::topology::QueueKind;
 
 impl Queue {
     pub(super) fn dispatch(&mut self, context: &mut Context) {
+        self.dispatch_as_of(context.now.clock_ms, context);
+    }
+
+    /// Messages that had not expired at `as_of_ms` are delivered.
+    pub(super) fn dispatch_as_of(&mut self, as_of_ms: u64, context: &mut Context) {
         while self.backlog.ready().count > 0
             && !self.is_encumbered()
             && let Some(slot) = self.consumers.next(self.definition.id, &mut context.links)
@@ -20,7 +25,11 @@ impl Queue {
                 }
                 continue;
             }
-            let Next::Ready(taken) = self.take_deliverable(context) else { return };
+            // Those who asked before it came to its turn are answered first.
+            if self.consumers.reserved() > 0 && self.consumers.get(slot).grant == 0 {
+                return;
+            }
+            let Next::Ready(taken) = self.take_deliverable(as_of_ms, context) else { return };
             self.deliver(slot, &taken, context);
         }
     }
@@ -28,14 +37,24 @@ impl Queue {
     /// False if there is nothing to deliver just now: a grant that came too early would only be handed back.
     #[cold]
     fn ask_for_grant(&mut self, slot: ConsumerSlot, context: &mut Context) -> bool {
-        let Next::Ready(taken) = self.take_deliverable(context) else { return false };
+        if self.is_all_reserved() {
+            return false;
+        }
+        let Next::Ready(taken) = self.take_deliverable(context.now.clock_ms, context) else { return false };
         self.backlog.put_back(taken.lane, span_of(&taken.entry), taken.redelivered);
         self.recheck(taken.lane, taken.entry.position);
+        let spare = self.backlog.ready().count.saturating_sub(self.consumers.reserved()).max(1);
         let consumer = self.consumers.get(slot);
-        let count = self.backlog.ready().count.min(consumer.room().into()) as u32;
+        let count = spare.min(consumer.room().into()) as u32;
         context.post.tell(consumer.channel, Event::Wants { source: consumer.source, count });
-        self.consumers.set_asking(slot);
+        self.consumers.set_asking(slot, count, context.now.clock_ms);
         true
+    }
+
+    /// Whether every ready message is as good as delivered.
+    #[inline]
+    pub(super) fn is_all_reserved(&self) -> bool {
+        (1..=self.consumers.reserved()).contains(&self.backlog.ready().count)
     }
 
     /// Messages set aside cost memory, so past a limit no more are handed out until some have moved on.
@@ -47,14 +66,14 @@ impl Queue {
     }
 
     #[inline]
-    fn take_deliverable(&mut self, context: &mut Context) -> Next {
+    fn take_deliverable(&mut self, as_of_ms: u64, context: &mut Context) -> Next {
         while self.step() {
             let taken = match self.backlog.take(self.definition.kind == QueueKind::Quorum, &mut context.store)
             {
                 Next::Ready(taken) => taken,
                 nothing => return nothing,
             };
-            if self.has_expired(&taken.entry, context.now.clock_ms) {
+            if self.has_expired(&taken.entry, as_of_ms) {
                 self.die(taken.lane, span_of(&taken.entry), Reason::Expired, context);
             } else if self.retries.is_none() || !self.resume_retry(&taken, context) {
                 return Next::Ready(taken);
@@ -94,7 +113,11 @@ impl Queue {
 
     pub(super) fn serve_getters(&mut self, context: &mut Context) {
         while let Some(&channel) = self.getters.front() {
-            let next = if self.is_encumbered() { Next::Empty } else { self.take_deliverable(context) };
+            let next = if self.is_encumbered() {
+                Next::Empty
+            } else {
+                self.take_deliverable(context.now.clock_ms, context)
+            };
             let answer = match next {
                 Next::Ready(taken) => {
                     self.counters.got += 1;

@@ -102,7 +102,7 @@ impl Queue {
 
     pub(super) fn expire_heads(&mut self, context: &mut Context) {
         self.head_deadline = None;
-        if !self.may_expire() || self.backlog.ready().count == 0 {
+        if !self.may_expire() || self.backlog.ready().count == 0 || self.is_all_reserved() {
             return;
         }
         for lane in (0..=self.backlog.highest()).rev() {
@@ -196,7 +196,7 @@ impl Queue {
 
     fn act_on_due(&mut self, deadlines: &mut Deadlines, context: &mut Context) {
         let now_ms = context.now.clock_ms;
-        while self.has_room_to_depart(context) {
+        while self.has_room_to_depart(context) && !self.is_all_reserved() {
             while deadlines.due.len() < READ_AHEAD
                 && let Some(due) = deadlines.schedule.pop(now_ms, &mut context.store)
             {

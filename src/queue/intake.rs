@@ -125,13 +125,24 @@ impl Queue {
     pub fn unshed(&self) -> Option<u64> {
         let depth = self.depth();
         let is_over =
-            self.definition.settings.overflow == Overflow::DropHead && self.exceeds_limits(depth.ready);
+            self.definition.settings.overflow == Overflow::DropHead && self.exceeds_limits(self.unreserved());
         (is_over || depth.departing > 0).then_some(depth.ready.count + depth.departing)
+    }
+
+    /// The ready messages that no consumer is about to take, taking all to be of one size.
+    #[inline]
+    fn unreserved(&self) -> Tally {
+        let (ready, reserved) = (self.backlog.ready(), self.consumers.reserved());
+        if reserved == 0 {
+            return ready;
+        }
+        let count = ready.count.saturating_sub(reserved);
+        Tally { count, body_bytes: ready.body_bytes / ready.count.max(1) * count }
     }
 
     pub(super) fn enforce_length(&mut self, context: &mut Context) {
         while self.definition.settings.overflow == Overflow::DropHead
-            && self.exceeds_limits(self.backlog.ready())
+            && self.exceeds_limits(self.unreserved())
             && self.step()
             && let Next::Ready(taken) = self.backlog.take(false, &mut context.store)
         {

@@ -1,9 +1,11 @@
 //! What channels ask of a queue, other than to take a message.
 
+use super::consumers::Sharing;
 use super::link::LinkKey;
 use super::stream::Reader;
 use super::{Answer, ChannelId, ConsumerSlot, Context, Event, Operation, Origin, Queue, Subscription};
 use crate::amqp::Refusal;
+use crate::topology::QueueKind;
 
 impl Operation {
     /// Whether its outcome depends on earlier publishes having been delivered, expired or dropped.
@@ -19,7 +21,7 @@ impl Operation {
             }
             Self::Grant { source, .. } => Some(Event::GrantEnded { source }),
             Self::Halt { source, .. } => Some(Event::Halted { source }),
-            Self::Settle { .. } | Self::Pace { .. } | Self::Cancel { .. } => None,
+            Self::Settle { .. } | Self::Pace { .. } | Self::Decline { .. } | Self::Cancel { .. } => None,
         }
     }
 }
@@ -56,11 +58,19 @@ impl Queue {
             Operation::Consume(subscription) => self.consume(channel, *subscription, context),
             Operation::Pace { consumer, pace } => return self.consumers.set_pace(consumer, pace),
             Operation::Grant { consumer, source, count } => {
+                // The wait for a prompt answer does not count against a message's lifetime.
+                let is_prompt = self.consumers.release_reserved(consumer);
+                let as_of_ms =
+                    if is_prompt { self.consumers.get(consumer).asked_at_ms } else { context.now.clock_ms };
                 self.consumers.grant(consumer, count);
                 self.steps += count;
-                self.dispatch(context);
+                self.dispatch_as_of(as_of_ms, context);
                 self.consumers.get(consumer).grant = 0;
                 return context.post.tell(channel, Event::GrantEnded { source });
+            }
+            Operation::Decline { consumer } => {
+                self.consumers.release_reserved(consumer);
+                return;
             }
             Operation::Halt { consumer, source } => {
                 self.consumers.halt(consumer);
@@ -103,8 +113,12 @@ impl Queue {
             return self.refusal(Refusal::access, "in exclusive use", context);
         }
         let link = context.links.open(channel.connection);
-        let slot =
-            self.consumers.add(channel, &subscription, link, self.definition.settings.single_active_consumer);
+        let sharing = match (self.definition.settings.single_active_consumer, self.definition.kind) {
+            (false, _) => Sharing::All,
+            (true, QueueKind::Quorum) => Sharing::SingleHighest,
+            (true, _) => Sharing::Single,
+        };
+        let slot = self.consumers.add(channel, &subscription, link, sharing);
         if let (Some(stream), Some(reading)) = (&self.stream, subscription.reading) {
             self.consumers.get(slot).reader = Some(Box::new(Reader::new(reading, stream, &context.store)));
         }

@@ -54,7 +54,7 @@ impl Bench {
     }
 
     fn consume(&mut self, source: SourceSlot, prefetch: u16, priority: i64) {
-        let pace = Pace { prefetch, metered: false };
+        let pace = Pace { prefetch, channel_wide: 0 };
         self.operate(Operation::Consume(Box::new(Subscription {
             source,
             pace,

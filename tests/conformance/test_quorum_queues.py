@@ -1,5 +1,7 @@
 """What a client of a single node can see of x-queue-type quorum."""
 
+import time
+
 import pytest
 from wire import Field, texts
 
@@ -125,3 +127,36 @@ def test_a_single_active_consumer_hands_over_on_cancel(ch, other):
     ch.cancel(tag)
     ch.put(queue, "c")
     assert other.delivery().text == "c"
+
+
+def test_a_single_active_consumer_gives_way_to_a_higher_priority_once_it_holds_nothing(ch, other):
+    queue = ch.queue({**QUORUM, "x-single-active-consumer": True})
+    ch.consume(queue)
+    ch.put(queue, "a", "b")
+    a, b = ch.deliveries(2)
+    tag = other.consume(queue, {"x-priority": 1}, no_ack=True)
+    ch.put(queue, "c")
+    ch.ack(a)
+    ch.assert_quiet()
+    other.assert_quiet()
+    ch.reject(b, requeue=True)
+    assert texts(other.deliveries(2)) == ["b", "c"]
+    other.cancel(tag)
+    ch.put(queue, "d")
+    assert ch.delivery().text == "d"
+
+
+def test_a_normal_message_never_overtakes_an_earlier_urgent_one(ch):
+    queue = ch.queue(QUORUM)
+    ch.put(queue, *"abcde", priority=9)
+    time.sleep(0.01)
+    ch.put(queue, "f")
+    assert ch.drain(queue) == list("abcdef")
+
+
+def test_the_exclusive_flag_of_a_consumer_is_ignored(ch, other):
+    queue = ch.queue(QUORUM)
+    ch.consume(queue, exclusive=True)
+    other.consume(queue, {"x-priority": 1}, exclusive=True)
+    ch.put(queue, "m")
+    assert other.delivery().text == "m"

@@ -83,10 +83,13 @@ def test_prefetch_paces_a_stream_consumer(ch, stream):
     assert ch.delivery().text == "b"
 
 
-def test_a_stream_consumer_needs_a_prefetch(conn, stream):
+def test_a_stream_consumer_needs_a_prefetch_of_its_own_before_anything_else(conn, stream):
     unlimited = conn.channel()
     with unlimited.refuses(406, "basic.consume"):
         unlimited.consume(stream)
+    unlimited.qos(1, is_global=True)
+    with unlimited.refuses(406, "basic.consume"):
+        unlimited.consume(stream, no_ack=True)
 
 
 def test_get_purge_and_no_ack_consumers_are_not_implemented(broker, stream):
