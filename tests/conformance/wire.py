@@ -7,8 +7,10 @@ errors and the order of frames. This one keeps them, and can write bad frames.
 import socket
 import struct
 import time
+import uuid
 from collections import namedtuple
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from urllib.parse import unquote, urlsplit
 
 PATIENCE = 5.0  # longest wait, in seconds, for something that must happen
 QUIET = 0.1  # how long something that must not happen is watched for
@@ -552,7 +554,7 @@ class Channel(_Endpoint):
         if kind == METHOD:
             assert not self.partial, "a method arrived in the middle of a message"
             method = Method(payload)
-            if method.name == "channel.close" and self.answers_close:
+            if method.name == "channel.close" and self.answers_close and not self.error:
                 self.error = ChannelClosed(method)
                 self.send("channel.close-ok")
             elif method.name in ("basic.deliver", "basic.get-ok", "basic.return"):
@@ -713,3 +715,47 @@ class Channel(_Endpoint):
 
     def reject(self, message, requeue):
         self.send("basic.reject", delivery_tag=message.delivery_tag, requeue=requeue)
+
+
+class Broker:
+    """One test's view of the broker: what it opened and which names it used."""
+
+    def __init__(self, url):
+        parts = urlsplit(url)
+        self.url = url
+        self.host, self.port = parts.hostname, parts.port or 5672
+        self.user = unquote(parts.username or "guest")
+        self.password = unquote(parts.password or "guest")
+        self.vhost = unquote(parts.path[1:]) or "/"
+        self.connections, self.queues, self.exchanges = [], [], []
+
+    def queue_name(self, label="queue"):
+        self.queues.append(f"{label}.{uuid.uuid4().hex[:12]}")
+        return self.queues[-1]
+
+    def exchange_name(self, label="exchange"):
+        self.exchanges.append(f"{label}.{uuid.uuid4().hex[:12]}")
+        return self.exchanges[-1]
+
+    def dial(self):
+        """A socket on which nothing has been said yet."""
+        self.connections.append(Connection(self))
+        return self.connections[-1]
+
+    def connect(self, **options):
+        return self.dial().handshake(**options)
+
+    def clean_up(self):
+        for connection in self.connections:
+            with suppress(Closed, SocketClosed):
+                connection.close()
+        doomed = [("queue.delete", {"queue": name}) for name in self.queues]
+        doomed += [("exchange.delete", {"exchange": name}) for name in self.exchanges]
+        if doomed:
+            with closing(self.connect()) as connection:
+                channel = connection.channel()
+                for method, arguments in doomed:
+                    try:
+                        channel.call(method, **arguments)
+                    except ChannelClosed:  # a reserved name, or an exclusive queue on its way out
+                        channel.open()
