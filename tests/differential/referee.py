@@ -1,0 +1,156 @@
+"""Keeps out the steps whose outcome may rightly differ.
+
+There are two kinds: races, which one broker may decide either way, and the differences on purpose that
+docs/compatibility.md lists.
+"""
+
+from collections import defaultdict
+
+from generate import HOUR
+from state import SETTLEMENTS, Queue, priority_of
+from wire import plain
+
+LIMITS = ("max-length", "max-length-bytes")
+
+
+def allows(state, step):
+    channel = state.channels[step.channel]
+    if step.arguments.get("if_selected") and channel.uncommitted is None:
+        return False
+    if step.method in (*SETTLEMENTS, "basic.recover"):
+        return allows_settlement(state, step, channel)
+    if step.method in ("channel.close", "connection.close", "connection.drop"):
+        return allows_end(state, step.channel if step.method == "channel.close" else step.channel[0])
+    return step.method not in RULES or RULES[step.method](state, step.arguments, channel)
+
+
+def allows_end(state, ending):
+    """Whether a channel, or given a letter a connection, ends in just one way."""
+    channels = [each for name, each in state.channels.items() if ending in (name, name[0])]
+    busy = [each for each in channels if each.consumers or each.held or each.settled]
+    # Race: the channels of a connection end in any order, and hand messages to each other meanwhile.
+    if len(busy) > 1:
+        return False
+    return all(returns_alike(state, [*each.held.values(), *each.settled.values()]) for each in busy)
+
+
+def returns_alike(state, held):
+    for name, queue in state.queues.items():
+        # On purpose: a quorum queue's returned messages go back to their places, not in the order of return.
+        own = [each for each in held if each.queue == name]
+        if queue.kind == "quorum" and own:
+            is_shuffled = len({each.source for each in own}) > 1 or any(each.redelivered for each in own)
+            if queue.has_returned or (len(own) > 1 and is_shuffled):
+                return False
+    return True
+
+
+def allows_settlement(state, step, channel):
+    covered = state.covered(step, state.sides[0])
+    if "pick" in step.arguments and not covered:
+        return False
+    # Race: deliveries from several queues get their tags in any order.
+    if any(set(state.covered(step, side)) != set(covered) for side in state.sides):
+        return False
+    # Race: RabbitMQ serves consumers between the parts of a commit, and of a settlement of many.
+    if channel.uncommitted and (step.method != "basic.ack" or not is_plain_transaction(state, channel)):
+        return False
+    held, sources = [channel.held[name] for name in covered], defaultdict(set)
+    for each in held:
+        sources[each.queue].add(each.source)
+    if step.arguments.get("requeue") and not returns_alike(state, held):
+        return False
+    return all(len(each) == 1 or is_order_blind(state, queue, step) for queue, each in sources.items())
+
+
+def is_plain_transaction(state, channel):
+    limited = any(queue.has(*LIMITS, "max-priority", "message-ttl") for queue in state.queues.values())
+    return not limited and all(step.method in ("basic.publish", "basic.ack") for step in channel.uncommitted)
+
+
+def is_order_blind(state, name, step):
+    if step.method == "basic.ack":
+        return len(state.consumers_of(name)) <= 1
+    queue = state.queues.get(name)
+    return not queue or not (state.consumers_of(name) or queue.has(*LIMITS, "dead-letter-exchange"))
+
+
+def allows_publish(state, message, channel):
+    queues = state.queues
+    # On purpose: a message expires on time behind a live one too.
+    in_use = any(queue.ready or state.consumers_of(name) for name, queue in queues.items())
+    if message.get("expiration") == "0" and (in_use or channel.uncommitted is not None):
+        return False
+    # Race: a burst may meet a length limit before a channel has said how much of its prefetch is free.
+    shared = {
+        each.queue
+        for other in state.channels.values()
+        if other.shared_prefetch
+        for each in other.consumers.values()
+    }
+    if "times" in message and any(queues[name].has(*LIMITS) for name in shared & queues.keys()):
+        return False
+    # On purpose: a quorum queue mixes its two priorities in the same ratio, but not in the same rhythm.
+    if message.get("priority", 0) >= 5 and state.expects_quorum:
+        return False
+    return not channel.uncommitted or is_plain_transaction(state, channel)
+
+
+def allows_consume(state, asked, channel):
+    name = channel.named(asked["queue"])
+    queue = state.queues.get(name)
+    # Race: which of a channel's queues gets a free place in its shared prefetch.
+    if channel.shared_prefetch and channel.consumers:
+        return False
+    if not queue or queue.kind == "stream":
+        return True
+    if queue.kind == "classic" and queue.arguments.get("x-single-active-consumer"):
+        return True
+    # Race: consumers of one priority take turns, but in no set order once some have been busy.
+    return all(other.priority != priority_of(asked) for other in state.consumers_of(name))
+
+
+def allows_qos(_, asked, channel):
+    return not asked.get("is_global") or len(channel.consumers) <= 1
+
+
+def allows_delete(state, asked, channel):
+    # On purpose: RabbitMQ has no conditional delete for quorum queues and streams.
+    queue = state.queues.get(channel.named(asked["queue"]))
+    return not queue or queue.kind == "classic" or not (asked.get("if_empty") or asked.get("if_unused"))
+
+
+def allows_declare(state, asked, _):
+    if asked.get("passive"):
+        return True
+    new = Queue(plain(asked["arguments"]), probe=None)
+    lifetimes = [new.arguments.get(name) for name in ("x-message-ttl", "x-expires")]
+    if any(type(each) is int and 0 < each < HOUR for each in lifetimes):
+        return False
+    if not asked["queue"] and ("$named" in state.queues or asked.get("nowait")):
+        return False
+    # Race: what the last consumer gives back may die before its queue is deleted, or with it.
+    if asked.get("auto_delete") and new.has("dead-letter-exchange"):
+        return False
+    queues = {asked["queue"]: new} | state.queues
+    for source in (each for each in queues.values() if each.has("dead-letter-exchange")):
+        exchange, key = (
+            source.arguments.get(f"x-dead-letter-{part}") for part in ("exchange", "routing-key")
+        )
+        for target in (each for name, each in queues.items() if exchange or key in (name, None)):
+            # On purpose: a dead letter that a full queue refuses is kept, and tried again.
+            if "reject" in str(target.arguments.get("x-overflow")):
+                return False
+            # On purpose: a dead letter starts its next queue with no deliveries counted.
+            if target.kind == "quorum" and source.kind == "quorum":
+                return False
+    return True
+
+
+RULES = {
+    "basic.publish": allows_publish,
+    "basic.consume": allows_consume,
+    "basic.qos": allows_qos,
+    "queue.delete": allows_delete,
+    "queue.declare": allows_declare,
+}
