@@ -42,8 +42,11 @@ struct Level {
     /// Ahead of the cursor, but on their way to another queue.
     withheld: BTreeMap<u64, Span>,
     delivered_before: u64,
-    /// The latest `expiration` deadline ahead of the cursor. One that is later still needs no index.
+    /// The latest `expiration` deadline since the lane was empty. One that is later still needs no index.
     latest_deadline: u64,
+    /// The fresh and the returned head when last read, with their deadlines. Without this, heads that
+    /// do not fit the store's cache together would push each other out of it for ever.
+    read_heads: [Option<(u64, u64)>; 2],
 }
 
 impl Level {
@@ -100,6 +103,7 @@ impl Backlog {
             withheld: BTreeMap::new(),
             delivered_before: store.delivered_before(lane),
             latest_deadline: u64::MAX,
+            read_heads: [None; 2],
         }));
         self.ready += store.ahead(lane);
         self.top = self.top.max(index);
@@ -115,10 +119,6 @@ impl Backlog {
     pub fn lanes(&self) -> impl Iterator<Item = (u8, Lane)> {
         let levels = self.levels.iter().enumerate().rev();
         levels.filter_map(|(number, level)| Some((number as u8, level.as_ref()?.lane)))
-    }
-
-    pub fn has_returned(&self) -> bool {
-        self.levels.iter().flatten().any(|level| !level.returned.is_empty())
     }
 
     pub fn highest(&self) -> u8 {
@@ -154,11 +154,11 @@ impl Backlog {
         store.append(self.level(number).lane, message, stamp_ms, durable)
     }
 
-    /// Whether a message about to be appended expires no sooner than all that are ahead of it.
+    /// Whether a message about to be appended expires no sooner than all that a restart would put ahead of it.
     #[inline]
     pub fn keeps_order(&mut self, number: u8, deadline: u64, store: &Store) -> bool {
         let level = self.level(number);
-        let in_order = deadline >= level.latest_deadline || store.ahead(level.lane).count == 0;
+        let in_order = deadline >= level.latest_deadline || store.first_live(level.lane, 0).is_none();
         if in_order {
             level.latest_deadline = deadline;
         }
@@ -241,6 +241,33 @@ impl Backlog {
             Some(Some(level)) => level.front(store),
             _ => Read::End,
         }
+    }
+
+    pub fn note_head(&mut self, number: u8, returned: bool, position: u64, deadline: u64) {
+        self.level(number).read_heads[usize::from(returned)] = Some((position, deadline));
+    }
+
+    /// The deadline that was noted, if that message is still the head.
+    pub fn noted_deadline(&self, number: u8, returned: bool, store: &Store) -> Option<u64> {
+        let level = self.levels.get(usize::from(number))?.as_ref()?;
+        let (position, deadline) = level.read_heads[usize::from(returned)]?;
+        let is_head = if returned {
+            level.returned.first_key_value().is_some_and(|(&first, _)| first == position)
+        } else {
+            position >= store.cursor(level.lane)
+                && !level.withheld.contains_key(&position)
+                && self.is_live(number, position, store)
+        };
+        is_head.then_some(deadline)
+    }
+
+    pub fn forget_heads(&mut self) {
+        self.levels.iter_mut().flatten().for_each(|level| level.read_heads = [None; 2]);
+    }
+
+    /// Whether the message is unsettled, wherever it is.
+    pub fn is_live(&self, number: u8, position: u64, store: &Store) -> bool {
+        self.lane(number).is_some_and(|lane| store.first_live(lane, position) == Some(position))
     }
 
     pub fn put_back(&mut self, number: u8, span: Span, redelivered: bool) {

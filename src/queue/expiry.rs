@@ -16,23 +16,28 @@ use crate::topology::{self, QueueKind};
 
 /// How many due messages are read from disk at once.
 const READ_AHEAD: usize = 256;
+/// How many lingering entries a turn looks at, beyond two for each new one.
+const REVIEWS_PER_TURN: usize = 16;
+const NEVER: u64 = u64::MAX;
 
 pub(super) struct Deadlines {
     pub schedule: Schedule,
-    /// Out of order, and indexed only if no consumer takes them in this turn.
+    /// Out of order, and whether durable. A transient one that a consumer takes in this turn is not indexed.
     pub unindexed: Vec<(Due, bool)>,
     /// Returned, and so out of order, with a deadline that has yet to be read.
     rechecks: VecDeque<(u8, u64)>,
     /// Popped from the schedule, and waiting for the disk or for room to depart.
     pub due: VecDeque<Due>,
+    /// Popped while their messages were out. A crash would put those back, so the entries must stay too.
+    lingering: VecDeque<Due>,
     /// The schedule's next entry is due, but something other than time must happen first.
     blocked: bool,
 }
 
 impl Deadlines {
     pub fn new(schedule: Schedule) -> Box<Self> {
-        let (rechecks, due) = Default::default();
-        Box::new(Self { schedule, unindexed: Vec::new(), rechecks, due, blocked: false })
+        let (rechecks, due, lingering) = Default::default();
+        Box::new(Self { schedule, unindexed: Vec::new(), rechecks, due, lingering, blocked: false })
     }
 }
 
@@ -112,13 +117,16 @@ impl Queue {
     }
 
     fn expire_head(&mut self, lane: u8, returned: bool, context: &mut Context) {
-        while let Read::Ready(entry) = self.backlog.head(lane, returned, &mut context.store)
-            && let Some(deadline) = self.deadline_of(&entry)
-        {
+        let noted = self.backlog.noted_deadline(lane, returned, &context.store);
+        if let Some(deadline) = noted.filter(|&deadline| deadline > context.now.clock_ms) {
+            return self.await_head(deadline);
+        }
+        while let Read::Ready(entry) = self.backlog.head(lane, returned, &mut context.store) {
+            let deadline = self.deadline_of(&entry).unwrap_or(NEVER);
             // A lifetime of zero was the one chance to meet a waiting consumer.
             if deadline > context.now.clock_ms.max(after(entry.stamp_ms, 0)) {
-                self.head_deadline = Some(self.head_deadline.map_or(deadline, |other| other.min(deadline)));
-                return;
+                self.backlog.note_head(lane, returned, entry.position, deadline);
+                return self.await_head(deadline);
             }
             if !self.step() {
                 return;
@@ -129,6 +137,12 @@ impl Queue {
                 return;
             }
             self.die(lane, span_of(&entry), Reason::Expired, context);
+        }
+    }
+
+    fn await_head(&mut self, deadline: u64) {
+        if deadline < self.head_deadline.unwrap_or(NEVER) {
+            self.head_deadline = Some(deadline);
         }
     }
 
@@ -153,28 +167,41 @@ impl Queue {
     pub(super) fn follow_schedule(&mut self, context: &mut Context) -> bool {
         let Some(mut deadlines) = self.deadlines.take() else { return false };
         for (due, durable) in deadlines.unindexed.drain(..) {
-            if self.backlog.is_ready(due.lane, due.position, &context.store) {
+            if durable || self.backlog.is_ready(due.lane, due.position, &context.store) {
                 deadlines.schedule.insert(due, None, durable);
             }
         }
         self.index_returned(&mut deadlines, context);
+        let lingered = deadlines.lingering.len();
         self.act_on_due(&mut deadlines, context);
+        let reviews = REVIEWS_PER_TURN + 2 * (deadlines.lingering.len() - lingered);
+        self.review_lingering(&mut deadlines, reviews, context);
 
         let depth = self.depth();
-        if depth.ready.count + depth.paused + depth.departing == 0 {
+        if depth.ready.count + depth.unacknowledged.count + depth.paused + depth.departing == 0 {
             deadlines.due.clear();
+            deadlines.lingering.clear();
             deadlines.schedule.clear(&mut context.store);
-        } else if depth.unacknowledged.count + depth.paused + depth.departing == 0
-            && !self.backlog.has_returned()
-        {
+        } else if !deadlines.schedule.is_empty() {
             for (number, lane) in self.backlog.lanes() {
-                deadlines.schedule.forget_before(number, context.store.cursor(lane));
+                let oldest = context.store.first_live(lane, 0).unwrap_or(context.store.end(lane));
+                deadlines.schedule.forget_before(number, oldest);
             }
         }
         let more = deadlines.schedule.work(&mut context.store);
         deadlines.blocked = deadlines.schedule.next_due().is_some_and(|due| due <= context.now.clock_ms);
         self.deadlines = Some(deadlines);
         more
+    }
+
+    fn review_lingering(&self, deadlines: &mut Deadlines, reviews: usize, context: &Context) {
+        for _ in 0..reviews.min(deadlines.lingering.len()) {
+            deadlines.lingering.rotate_left(1);
+            let is_gone = |due: &mut Due| !self.backlog.is_live(due.lane, due.position, &context.store);
+            if let Some(due) = deadlines.lingering.pop_back_if(is_gone) {
+                deadlines.schedule.done(due);
+            }
+        }
     }
 
     fn index_returned(&mut self, deadlines: &mut Deadlines, context: &mut Context) {
@@ -203,7 +230,7 @@ impl Queue {
                 deadlines.due.push_back(due);
             }
             let Some(&due) = deadlines.due.front().filter(|_| self.step()) else { return };
-            let under_way = match self.read_waiting(due.lane, due.position, context) {
+            let is_needed = match self.read_waiting(due.lane, due.position, context) {
                 // An entry may be stale, or name a position that a transient message once had.
                 // Not so a delay's, which is early only if an operator has released it.
                 Read::Ready(entry)
@@ -217,9 +244,13 @@ impl Queue {
                     }
                     return;
                 }
+                Read::End if self.backlog.is_live(due.lane, due.position, &context.store) => {
+                    deadlines.lingering.push_back(due);
+                    true
+                }
                 _ => false,
             };
-            if !under_way {
+            if !is_needed {
                 deadlines.schedule.done(due);
             }
             deadlines.due.pop_front();

@@ -151,6 +151,7 @@ impl Queue {
             deduplicator.remove(&mut context.store);
         }
         self.definition = definition;
+        self.backlog.forget_heads();
     }
 
     /// Does what is due. True if there is more than one turn should take.

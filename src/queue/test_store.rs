@@ -24,14 +24,17 @@ impl TestStore {
         Self { store: open(&disk, options), disk, options, now_ms: 0 }
     }
 
-    /// Ends the turn and runs the jobs that it gives. True if a lane woke.
+    /// Ends the turn and runs the jobs that it gives. True if there were any.
     pub fn turn(&mut self) -> bool {
         self.now_ms += 1;
         self.store.end_turn(self.now_ms);
+        let mut had_jobs = false;
         while let Some(job) = self.store.next_job() {
+            had_jobs = true;
             self.store.complete(job.run(&*self.disk));
         }
-        std::iter::from_fn(|| self.store.next_woken()).count() > 0
+        while self.store.next_woken().is_some() {}
+        had_jobs
     }
 
     pub fn flush(&mut self) {

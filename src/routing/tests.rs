@@ -7,7 +7,7 @@ use crate::amqp::{ReplyCode, Value};
 
 fn table(fields: &[(&str, Value)]) -> FieldTable {
     let mut table = FieldTable::default();
-    fields.iter().for_each(|&(name, value)| _ = table.insert(name, value));
+    fields.iter().for_each(|&(name, value)| table.insert(name, value));
     table
 }
 

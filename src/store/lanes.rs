@@ -261,6 +261,14 @@ impl Store {
         }
     }
 
+    /// The position of the first live message at or after `from`. It reads nothing.
+    #[inline]
+    pub fn first_live(&self, lane: Lane, from: u64) -> Option<u64> {
+        let log = &self.lanes[lane];
+        let shelved = log.shelf.as_ref().filter(|_| from < log.shelf_end).and_then(|shelf| shelf.first_from(from));
+        shelved.or_else(|| Some(log.window.first_from(from)?.position))
+    }
+
     #[inline]
     pub fn cursor(&self, lane: Lane) -> u64 {
         self.lanes[lane].cursor

@@ -65,6 +65,8 @@ pub struct Schedule {
     held: BTreeSet<Entry>,
     forgotten: Marks,
     inserted_in_turn: usize,
+    /// A pop came back empty only because something was loading.
+    is_awaited: bool,
     /// Runs that a crash left half written.
     abandoned: Vec<Lane>,
 }
@@ -84,6 +86,7 @@ impl Schedule {
             held: BTreeSet::new(),
             forgotten: Marks::default(),
             inserted_in_turn: 0,
+            is_awaited: false,
             abandoned: Vec::new(),
         }
     }
@@ -138,7 +141,8 @@ impl Schedule {
     /// The earliest entry, if it is due and nothing that may be earlier is still loading.
     /// It may be stale or a repeat. Until [`Self::done`], a crash brings it back.
     pub fn pop(&mut self, now_ms: u64, store: &mut Store) -> Option<Due> {
-        if self.table.is_loading() || !self.find_earliest_run(store) {
+        self.is_awaited = !self.knows_earliest(store);
+        if self.is_awaited {
             return None;
         }
         let in_table = self.table.entries.first().copied();
@@ -190,8 +194,8 @@ impl Schedule {
             self.finish_builder(store);
         }
         self.tend_runs(sizes, store);
-        self.find_earliest_run(store);
-        more
+        let has_arrived = self.knows_earliest(store) && std::mem::take(&mut self.is_awaited);
+        more || has_arrived
     }
 
     /// Drops every entry, the popped ones too.
@@ -228,8 +232,8 @@ impl Schedule {
         self.heads.push(Reverse((Entry::default(), generation)));
     }
 
-    /// Makes the top of `heads` exact. False if that must wait for a block.
-    fn find_earliest_run(&mut self, store: &mut Store) -> bool {
+    /// Makes the top of `heads` exact. False while a block or a log is loading.
+    fn knows_earliest(&mut self, store: &mut Store) -> bool {
         while let Some(mut top) = self.heads.peek_mut() {
             let Reverse((bound, generation)) = *top;
             let Some(run) =
@@ -246,7 +250,7 @@ impl Schedule {
                 None => return false,
             }
         }
-        true
+        !self.table.is_loading()
     }
 
     /// Keeps the log from growing: drops it, writes it anew, or turns the table into a run.
