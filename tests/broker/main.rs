@@ -13,6 +13,7 @@ mod order;
 #[path = "../support/mod.rs"]
 mod support;
 mod tls;
+mod tools;
 
 /// Nothing that a client sees may depend on the number of shards.
 const SHARD_COUNTS: [u16; 2] = [1, 3];

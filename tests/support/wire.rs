@@ -76,10 +76,21 @@ impl<S: Read + Write> Wire<S> {
 
     /// A persistent message.
     pub fn publish(&mut self, exchange: &str, routing_key: &str, body: &[u8]) -> &mut Self {
+        let persistent = Properties { delivery_mode: Some(2), ..Properties::default() };
+        self.publish_with(exchange, routing_key, &persistent, body)
+    }
+
+    pub fn publish_with(
+        &mut self,
+        exchange: &str,
+        routing_key: &str,
+        properties: &Properties,
+        body: &[u8],
+    ) -> &mut Self {
         self.send(Method::BasicPublish { exchange, routing_key, mandatory: false, immediate: false });
-        let mut properties = Vec::new();
-        Properties { delivery_mode: Some(2), ..Properties::default() }.encode(&mut properties);
-        write_content(&mut self.unsent, 1, &properties, body, FRAME_MAX);
+        let mut encoded = Vec::new();
+        properties.encode(&mut encoded);
+        write_content(&mut self.unsent, 1, &encoded, body, FRAME_MAX);
         self
     }
 
