@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::backlog::span_of;
 use super::death::{self, Reason};
-use super::errand::Arrival;
+use super::errand::{self, Arrival};
 use super::schedule::Due;
 use super::{Command, Context, Loss, Origin, Queue};
 use crate::amqp::Properties;
@@ -47,6 +47,12 @@ struct Move {
     unconfirmed: u32,
     /// A purge has settled it here already.
     purged: bool,
+}
+
+impl Move {
+    fn weight(&self) -> usize {
+        errand::weight(&self.message, self.targets as usize)
+    }
 }
 
 #[derive(Default)]
@@ -352,7 +358,7 @@ impl Queue {
                 return self.take_back(key, &leaving, target, context);
             }
             Cause::Errand(Some(key)) => {
-                self.errand_arrived(key, leaving.message.flat_len(), Arrival::Accepted, context)
+                self.errand_arrived(key, leaving.weight(), Arrival::Accepted, context)
             }
             Cause::Errand(None) => {}
             Cause::Died(reason) => self.counters.dead_lettered[Loss::from(reason) as usize] += 1,
@@ -368,7 +374,7 @@ impl Queue {
             self.backlog.restore(lane, leaving.span);
             self.recheck(lane, leaving.span.first);
         }
-        self.errand_arrived(key, leaving.message.flat_len(), Arrival::Returned(target), context);
+        self.errand_arrived(key, leaving.weight(), Arrival::Returned(target), context);
     }
 
     fn refuse(&mut self, attempt: usize, context: &mut Context) {
@@ -381,8 +387,8 @@ impl Queue {
                 return self.take_back(key, &leaving, target, context);
             }
             leaving.cause = Cause::Errand(None);
-            let bytes = leaving.message.flat_len();
-            self.errand_arrived(key, bytes, Arrival::Delayed(target), context);
+            let weight = leaving.weight();
+            self.errand_arrived(key, weight, Arrival::Delayed(target), context);
         }
         let departures = self.departures();
         let leaving = &departures.moves[slot];

@@ -38,7 +38,8 @@ impl Desk {
 
     fn command(&self, line: &str) -> std::process::Command {
         let mut command = self.broker.launch().leveret();
-        command.envs(self.login.map(|login| ("LEVERET_URL", format!("http://{login}@{}", self.broker.http()))));
+        command
+            .envs(self.login.map(|login| ("LEVERET_URL", format!("http://{login}@{}", self.broker.http()))));
         command.args(words(line));
         command
     }
@@ -63,7 +64,12 @@ impl Desk {
     /// The bodies that a peek or a list shows.
     #[track_caller]
     fn bodies(&self, line: &str) -> Vec<String> {
-        self.json(line).as_array().unwrap().iter().map(|shown| shown["payload"].as_str().unwrap().into()).collect()
+        self.json(line)
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|shown| shown["payload"].as_str().unwrap().into())
+            .collect()
     }
 
     /// A persistent message whose id is its body.
@@ -115,7 +121,10 @@ fn peek_filters_changes_nothing_and_is_safe_for_a_terminal() {
         assert_eq!(desk.bodies(&format!("queue peek a/注文 {options}")), expected, "{options}");
     }
     let text = desk.text("queue peek a/注文");
-    assert!(text.contains("  | \\u{1b}[31m注文\\u{202e}\n  | #9\n") && text.ends_with("3 shown, of 3 waiting.\n"), "{text}");
+    assert!(
+        text.contains("  | \\u{1b}[31m注文\\u{202e}\n  | #9\n") && text.ends_with("3 shown, of 3 waiting.\n"),
+        "{text}"
+    );
     assert!(!text.contains(|letter: char| letter.is_control() && letter != '\n'));
     assert_eq!(desk.wire.count("a/注文"), 3);
     assert_eq!(desk.wire.get("a/注文").unwrap(), b"first");
@@ -125,24 +134,28 @@ fn peek_filters_changes_nothing_and_is_safe_for_a_terminal() {
 #[test]
 fn replay_sends_each_dead_letter_to_its_first_queue_alone() {
     for shards in SHARD_COUNTS {
-        let mut desk = Desk::new(shards, &[
-            "queue declare dead",
-            "queue declare work x-dead-letter-exchange= x-dead-letter-routing-key=pause",
-            &format!("queue declare pause x-message-ttl=0 {TO_DEAD}"),
-            &format!("queue declare gone x-max-length=0 {TO_DEAD}"),
-            "queue declare audit",
-            "queue declare spring",
-            "binding add amq.fanout work",
-            "binding add amq.fanout audit",
-            "binding add amq.direct spring --key order",
-        ]);
+        let mut desk = Desk::new(
+            shards,
+            &[
+                "queue declare dead",
+                "queue declare work x-dead-letter-exchange= x-dead-letter-routing-key=pause",
+                &format!("queue declare pause x-message-ttl=0 {TO_DEAD}"),
+                &format!("queue declare gone x-max-length=0 {TO_DEAD}"),
+                "queue declare audit",
+                "queue declare spring",
+                "binding add amq.fanout work",
+                "binding add amq.fanout audit",
+                "binding add amq.direct spring --key order",
+            ],
+        );
         for body in ["one", "two"] {
             desk.publish("amq.fanout", "paid", &[("own", "kept".into())], body);
             desk.reject_first("work", false);
         }
         desk.wait_for("dead", 2);
         for key in ["order", "unbound"] {
-            let origin = [("x-original-exchange", "amq.direct".into()), ("x-original-routingKey", key.into())];
+            let origin =
+                [("x-original-exchange", "amq.direct".into()), ("x-original-routingKey", key.into())];
             desk.publish("", "dead", &origin, key);
         }
         desk.publish("", "dead", &[], "stray");
@@ -156,7 +169,10 @@ fn replay_sends_each_dead_letter_to_its_first_queue_alone() {
         assert_eq!(rehearsal["stayed"], json!({ "no_origin": 1, "no_queue": 1, "no_route": 1 }));
         assert!(desk.wire.count("dead") == 6 && !desk.broker.log().contains("replayed"));
         let text = desk.text("queue replay dead");
-        assert!(text.starts_with("Replayed 3 messages") && text.contains("1 message with no known origin"), "{text}");
+        assert!(
+            text.starts_with("Replayed 3 messages") && text.contains("1 message with no known origin"),
+            "{text}"
+        );
         assert_eq!(desk.bodies("queue peek dead"), ["unbound", "stray", "orphan"]);
         assert_eq!(desk.bodies("queue peek work"), ["one", "two"]);
         assert_eq!((desk.wire.count("audit"), desk.wire.count("spring")), (2, 1));
@@ -169,7 +185,8 @@ fn replay_sends_each_dead_letter_to_its_first_queue_alone() {
 #[test]
 fn move_takes_filters_and_a_limit_and_stops_at_a_full_queue() {
     let full = "queue declare small x-max-length=2 x-overflow=reject-publish";
-    let mut desk = Desk::new(2, &["queue declare from", "queue declare to", full, "queue declare log --type stream"]);
+    let mut desk =
+        Desk::new(2, &["queue declare from", "queue declare to", full, "queue declare log --type stream"]);
     desk.fill("from", 13);
     assert!(desk.text("queue move from to --dry-run").starts_with("Would move 13 messages"));
     assert_eq!(desk.json("queue move from to --body 1 --limit 3 --rate 10")["count"], 3);
@@ -194,14 +211,19 @@ fn an_interrupted_move_leaves_each_message_in_one_queue() {
     assert!(!moving.wait().unwrap().success() && desk.wire.count("from") > 0);
     desk.text("queue move from to");
     desk.wait_for("to", 300);
-    assert_eq!(desk.bodies("queue peek to --limit 2000"), Vec::from_iter((0..300).map(|number| number.to_string())));
+    assert_eq!(
+        desk.bodies("queue peek to --limit 2000"),
+        Vec::from_iter((0..300).map(|number| number.to_string()))
+    );
 }
 
 #[test]
 fn delays_are_listed_cancelled_for_good_and_released() {
     let exchange = "exchange declare later --type x-delayed-message x-delayed-type=direct";
     let mut desk = Desk::new(2, &[exchange, "queue declare due", "binding add later due --key due"]);
-    for (hours, key, id) in [(4, "due", "d"), (1, "due", "a"), (3, "due", "c"), (2, "due", "b"), (5, "lost", "e")] {
+    for (hours, key, id) in
+        [(4, "due", "d"), (1, "due", "a"), (3, "due", "c"), (2, "due", "b"), (5, "lost", "e")]
+    {
         desk.publish("later", key, &[("x-delay", Value::I64(hours * 3_600_000))], id);
     }
     assert_eq!(desk.bodies("delayed list later"), ["a", "b", "c", "d", "e"]);
@@ -224,7 +246,8 @@ fn delays_are_listed_cancelled_for_good_and_released() {
 #[test]
 fn set_changes_a_live_queue_and_both_declarations_keep_working() {
     let declare = format!("queue declare work {TO_DEAD}");
-    let mut desk = Desk::new(2, &["queue declare dead", &declare, "policy set hour ^work$ message-ttl=3600000"]);
+    let mut desk =
+        Desk::new(2, &["queue declare dead", &declare, "policy set hour ^work$ message-ttl=3600000"]);
     desk.fill("work", 3);
     assert_eq!(desk.json("queue set work x-max-length=1 --dry-run")["arguments"]["x-max-length"], 1);
     assert_eq!(desk.json("queue settings work")["arguments"]["x-max-length"], Json::Null);
@@ -247,17 +270,20 @@ fn set_changes_a_live_queue_and_both_declarations_keep_working() {
 
 #[test]
 fn explain_follows_bindings_alternates_and_delays() {
-    let desk = Desk::new(1, &[
-        "exchange declare events --type topic alternate-exchange=rest",
-        "exchange declare rest --type headers",
-        "exchange declare later --type x-delayed-message x-delayed-type=fanout",
-        "queue declare eu",
-        "queue declare all",
-        "binding add events eu --key eu.*",
-        "binding add events later --key *.paid --to-exchange",
-        "binding add later all",
-        "binding add rest all kind=test",
-    ]);
+    let desk = Desk::new(
+        1,
+        &[
+            "exchange declare events --type topic alternate-exchange=rest",
+            "exchange declare rest --type headers",
+            "exchange declare later --type x-delayed-message x-delayed-type=fanout",
+            "queue declare eu",
+            "queue declare all",
+            "binding add events eu --key eu.*",
+            "binding add events later --key *.paid --to-exchange",
+            "binding add later all",
+            "binding add rest all kind=test",
+        ],
+    );
     let reply = desk.json("exchange explain events eu.paid --header x-delay=500");
     assert_eq!(reply["queues"], json!(["all", "eu"]));
     assert_eq!(reply["delayed"], json!([{ "exchange": "later", "delay_ms": 500 }]));
@@ -266,7 +292,10 @@ fn explain_follows_bindings_alternates_and_delays() {
     assert_eq!(desk.text("exchange explain events us.paid"), expected);
     let reply = desk.json("exchange explain events us.sent --header kind=test");
     assert_eq!((&reply["steps"][0]["alternate"], &reply["queues"]), (&json!("rest"), &json!(["all"])));
-    assert_eq!(desk.json("exchange explain events us.sent")["reason"], "No binding of exchange 'rest' matches these headers.");
+    assert_eq!(
+        desk.json("exchange explain events us.sent")["reason"],
+        "No binding of exchange 'rest' matches these headers."
+    );
     assert_eq!(desk.json("exchange explain amq.default eu")["queues"], json!(["eu"]));
     assert!(desk.text("exchange explain amq.default us").contains("no queue is named 'us'"));
 }
@@ -274,14 +303,17 @@ fn explain_follows_bindings_alternates_and_delays() {
 #[test]
 fn each_tool_needs_its_permissions_and_a_change_is_logged_with_its_user() {
     let exchange = "exchange declare later --type x-delayed-message x-delayed-type=fanout";
-    let mut desk = Desk::new(1, &["queue declare dead", "queue declare work", exchange, "binding add later work"]);
+    let mut desk =
+        Desk::new(1, &["queue declare dead", "queue declare work", exchange, "binding add later work"]);
     succeeded(run(&mut desk.command("user add ada --tags management"), "secret\n"));
     desk.text("binding add amq.topic work --key #");
     let spring = [("x-original-exchange", "amq.topic".into()), ("x-original-routingKey", "eu".into())];
     desk.publish("", "dead", &[("x-first-death-queue", "work".into())], "died");
     desk.publish("", "dead", &spring, "republished");
     desk.publish("", "dead", &[], "stray");
-    ["a", "b"].into_iter().for_each(|id| desk.publish("later", "", &[("x-delay", Value::I64(3_600_000))], id));
+    ["a", "b"]
+        .into_iter()
+        .for_each(|id| desk.publish("later", "", &[("x-delay", Value::I64(3_600_000))], id));
 
     // What each needs to configure, to write and to read.
     for (line, needs) in [
@@ -298,15 +330,23 @@ fn each_tool_needs_its_permissions_and_a_change_is_logged_with_its_user() {
         ("queue set work x-dead-letter-routing-key=k", ["work", "later", "work"]),
     ] {
         for withheld in (0..3).filter(|&index| needs[index] != "-").map(Some).chain([None]) {
-            let patterns = [0, 1, 2].map(|index| if Some(index) == withheld { "^$".into() } else { format!("^{}$", needs[index]) });
+            let patterns = [0, 1, 2].map(|index| {
+                if Some(index) == withheld { "^$".into() } else { format!("^{}$", needs[index]) }
+            });
             desk.broker.cli(&words(&format!("permission set ada {}", patterns.join(" "))));
             desk.login = Some("ada:secret");
-            if withheld.is_some() { desk.fails(line, "refused for user 'ada'") } else { drop(desk.text(line)) }
+            if withheld.is_some() {
+                desk.fails(line, "refused for user 'ada'")
+            } else {
+                drop(desk.text(line))
+            }
         }
     }
     assert_eq!(desk.wire.count("work"), 4);
     let log = desk.broker.log();
-    for change in ["replayed messages", "moved messages", "cancelled delayed", "released delayed", "set a queue's"] {
+    for change in
+        ["replayed messages", "moved messages", "cancelled delayed", "released delayed", "set a queue's"]
+    {
         assert!(log.lines().any(|line| line.contains(change) && line.contains("ada")), "{change}");
     }
 

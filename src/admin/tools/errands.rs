@@ -172,7 +172,7 @@ pub(super) async fn run(
     });
     let late = |_| ApiError::unavailable("the disk has not kept up; this step goes on when it does");
     let report = tokio::time::timeout(PATIENCE, receiver).await.map_err(late)?;
-    match report.map_err(|_| ApiError::not_found("the queue has been deleted"))? {
+    match report.map_err(|_| ApiError::not_found("the queue has been deleted, or the broker is stopping"))? {
         // A refusal of the queue's own is news of the work. Any other is the request's failure, if nothing was done.
         Report { count: 0, stopped: Some(refusal), .. } if refusal.code != ReplyCode::PreconditionFailed => {
             Err(refusal.into())

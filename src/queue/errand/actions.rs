@@ -1,6 +1,6 @@
 //! What an errand does with one message.
 
-use super::{Action, Errand, Home, STEP_BYTES, Shown, units};
+use super::{Action, Errand, Home, STEP_BYTES, Shown, weight};
 use crate::amqp::{Properties, Refusal};
 use crate::message::{Message, View, write_message};
 use crate::queue::backlog::span_of;
@@ -52,7 +52,11 @@ impl Queue {
             Action::Release => {
                 // A second deadline, long past, sends it the usual way. These rise, so the order is kept.
                 self.schedule_again(
-                    Due { due_ms: errand.walk.index(), lane, position: entry.position },
+                    Due {
+                        due_ms: errand.walk.index().min(context.now.clock_ms),
+                        lane,
+                        position: entry.position,
+                    },
                     &entry.message,
                     entry.durable,
                 );
@@ -92,8 +96,10 @@ impl Queue {
         for &target in &context.routes.queues {
             *errand.report.targets.entry(target).or_default() += 1;
         }
+        let targets = context.routes.queues.len();
+        errand.budget = errand.budget.saturating_sub(targets - 1);
         if !errand.task.dry_run {
-            errand.moving += units(message.flat_len());
+            errand.moving += weight(&message, targets);
             self.backlog.pull(lane, span_of(entry));
             self.start_move(Some(lane), span_of(entry), Cause::Errand(Some(key)), None, message, context);
         }

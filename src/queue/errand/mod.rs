@@ -20,7 +20,7 @@ pub use self::task::{Action, Cursor, Report, Shown, Stayed, Task};
 use self::walk::Walk;
 use super::{Context, Event, Origin, Queue};
 use crate::amqp::{Refusal, ReplyCode};
-use crate::message::QueueId;
+use crate::message::{Message, QueueId};
 use crate::store::Read;
 use crate::topology::QueueKind;
 
@@ -30,7 +30,7 @@ const STEP_BYTES: usize = 64 << 20;
 /// What a queue's errands may do in one turn. A small message costs one unit.
 const TURN_UNITS: usize = 512;
 const UNIT_BYTES: usize = 2048;
-/// The units of the moves that may be under way.
+/// The units of the moves that may be under way, counted for each target.
 const MOVING_UNITS: usize = 2048;
 
 /// Is dropped uncalled if the queue is deleted first.
@@ -42,6 +42,8 @@ struct Errand {
     report: Report,
     callback: Callback,
     examined_bytes: usize,
+    /// The units that it has left in this turn.
+    budget: usize,
     /// The units of its moves that await a confirm.
     moving: usize,
     /// The positions of released delays that may not have left yet.
@@ -77,6 +79,11 @@ fn units(bytes: usize) -> usize {
     1 + bytes / UNIT_BYTES
 }
 
+/// What a move adds to its errand's `moving`.
+pub(super) fn weight(message: &Message, targets: usize) -> usize {
+    units(message.flat_len()) * targets
+}
+
 impl Queue {
     /// [`Queue::work`] must follow.
     pub fn start_errand(&mut self, mut task: Task, callback: Callback, context: &Context) {
@@ -93,6 +100,7 @@ impl Queue {
             report,
             callback,
             examined_bytes: 0,
+            budget: 0,
             moving: 0,
             released: VecDeque::new(),
             permitted: None,
@@ -113,14 +121,14 @@ impl Queue {
         let share = TURN_UNITS.div_ceil(errands.0.len());
         let (mut more, mut finished) = (false, Vec::new());
         for (key, errand) in &mut errands.0 {
-            let mut budget = share;
+            errand.budget = share;
             let count = errand.report.count;
-            if errand.stage == Stage::Walking && self.walk_on(key, errand, &mut budget, context).is_ready() {
+            if errand.stage == Stage::Walking && self.walk_on(key, errand, context).is_ready() {
                 errand.stage = Stage::Draining;
             }
             // The schedule writes a release down in its next turn.
             let has_released = errand.task.action == Action::Release && errand.report.count > count;
-            more |= budget == 0 || has_released;
+            more |= errand.budget == 0 || has_released;
             if !has_released && self.wind_up(errand, context) {
                 finished.push(key);
             }
@@ -134,21 +142,15 @@ impl Queue {
     }
 
     /// `Pending` with budget left means that the disk or a confirm will wake the queue.
-    fn walk_on(
-        &mut self,
-        key: usize,
-        errand: &mut Errand,
-        budget: &mut usize,
-        context: &mut Context,
-    ) -> Poll<()> {
+    fn walk_on(&mut self, key: usize, errand: &mut Errand, context: &mut Context) -> Poll<()> {
         if context.is_stopping {
             errand.report.stopped = Some(Refusal::new(ReplyCode::ConnectionForced, "the broker is stopping"));
         }
         while errand.report.stopped.is_none() {
-            if *budget == 0 || errand.moving >= MOVING_UNITS {
+            if errand.budget == 0 || errand.moving >= MOVING_UNITS {
                 return Poll::Pending;
             }
-            let next = std::task::ready!(errand.walk.front(self, budget, &mut context.store));
+            let next = std::task::ready!(errand.walk.front(self, &mut errand.budget, &mut context.store));
             let Some((lane, entry)) = next else { break };
             let Report { count, examined, .. } = errand.report;
             if count >= errand.task.limit || examined >= STEP_MESSAGES || errand.examined_bytes >= STEP_BYTES
@@ -156,7 +158,7 @@ impl Queue {
                 errand.report.cursor = Some(errand.walk.cursor().clone());
                 break;
             }
-            *budget = budget.saturating_sub(units(entry.message.flat_len()));
+            errand.budget = errand.budget.saturating_sub(units(entry.message.flat_len()));
             errand.examined_bytes += entry.message.flat_len();
             errand.report.examined += 1;
             if errand.task.filter.matches(&entry.message.view()) {
@@ -192,9 +194,9 @@ impl Queue {
         matches!(errand.stage, Stage::Syncing(ticket) if ticket <= context.store.synced())
     }
 
-    pub(super) fn errand_arrived(&mut self, key: usize, bytes: usize, arrival: Arrival, context: &Context) {
+    pub(super) fn errand_arrived(&mut self, key: usize, weight: usize, arrival: Arrival, context: &Context) {
         let errand = &mut self.errands.as_mut().expect("an errand outlives its moves").0[key];
-        errand.moving -= units(bytes);
+        errand.moving -= weight;
         let (Arrival::Returned(target) | Arrival::Delayed(target)) = arrival else { return };
         let report = &mut errand.report;
         if matches!(arrival, Arrival::Returned(_)) {
