@@ -239,7 +239,8 @@ impl Queue {
                     self.end_wait(due, &entry, context)
                 }
                 Read::Pending => {
-                    for later in &deadlines.due {
+                    let room = context.store.room_for_reads(self.backlog.ready());
+                    for later in deadlines.due.iter().take(room) {
                         self.read_waiting(later.lane, later.position, context);
                     }
                     return;

@@ -11,7 +11,7 @@ use super::job::{Backoff, JobKind, Outcome};
 use super::lanes::DURABLE;
 use super::segment::{Extent, Found, Reader, Run};
 use super::shelf::Shelf;
-use super::{Entry, Job, Lane, LaneKey, Read, Store};
+use super::{Entry, Job, Lane, LaneKey, Read, Store, Tally};
 use crate::message::{Block, Message};
 
 /// Also bounds the mappings.
@@ -75,6 +75,8 @@ enum Cached {
 #[derive(Default)]
 pub(super) struct Reading {
     requests: VecDeque<Request>,
+    /// How many of them a job has left over. The next takes no others, for it serves them by position.
+    left_over: usize,
     is_loading: bool,
     backoff: Backoff,
     /// `None` while it is on its way.
@@ -115,6 +117,11 @@ impl Store {
     /// A lane for which a read was pending, and should be made again.
     pub fn next_woken(&mut self) -> Option<LaneKey> {
         std::iter::from_fn(|| self.reading.woken.pop_front()).find_map(|lane| Some(self.lanes.get(lane)?.key))
+    }
+
+    /// How many messages like these can be asked for at once, without pushing each other out of the cache.
+    pub fn room_for_reads(&self, like: Tally) -> usize {
+        self.options.cache_bytes() / 2 / (like.share(1).body_bytes as usize + SINGLE_BYTES)
     }
 
     /// Of a live position on the shelf.
@@ -192,7 +199,10 @@ impl Store {
         if reading.backoff.is_pausing(self.now_ms) || reading.is_loading || reading.requests.is_empty() {
             return;
         }
-        let count = reading.requests.len().min(MOST_REQUESTS_PER_JOB);
+        let count = match reading.left_over {
+            0 => reading.requests.len().min(MOST_REQUESTS_PER_JOB),
+            left_over => left_over,
+        };
         let (mut requests, budget): (Vec<_>, _) =
             (reading.requests.drain(..count).collect(), self.options.job_bytes());
         reading.is_loading = true;
@@ -231,7 +241,7 @@ impl Store {
         let Loaded { mut requests, runs, result } = loaded;
         self.reading.is_loading = false;
         self.reading.backoff.judge("read a segment", result, self.now_ms)?;
-        // Older than all that are waiting, so none waits for ever.
+        self.reading.left_over = requests.len() - runs.len();
         requests.drain(runs.len()..).rev().for_each(|request| self.reading.requests.push_front(request));
         requests.into_iter().zip(runs).for_each(|(request, run)| self.accept(request, run));
         Ok(())
