@@ -1,0 +1,377 @@
+//! Time and failure, feature by feature. Deadlines are exact to the clock's one millisecond.
+
+use leveret::amqp::{Method, Properties, Value};
+use leveret::store::Options;
+
+use crate::client::{Arguments, Client, Delivery, table};
+use crate::world::World;
+
+const TO_DEAD: [(&str, Value); 2] =
+    [("x-dead-letter-exchange", Value::String(b"")), ("x-dead-letter-routing-key", Value::String(b"dead"))];
+const NOTHING: [&str; 0] = [];
+const YEAR_MS: u64 = 365 * 24 * 3_600_000;
+
+/// Two shards, with the queue "work" on one and "dead", which takes its dead letters, on the other.
+struct Broker {
+    world: World,
+    client: Client,
+}
+
+fn persistent<'a>() -> Properties<'a> {
+    Properties { delivery_mode: Some(2), ..Properties::default() }
+}
+
+fn text(delivery: &Delivery) -> String {
+    String::from_utf8_lossy(&delivery.body).trim_end().to_owned()
+}
+
+impl Broker {
+    fn new(work: Arguments) -> Self {
+        Self::with_dead(work, &[])
+    }
+
+    fn with_dead(work: Arguments, dead: Arguments) -> Self {
+        let mut world = World::new(0, 2, Options::small());
+        let mut client = Client::confirming(&mut world);
+        client.declare(&mut world, "work", &[work, &TO_DEAD].concat());
+        client.declare(&mut world, "dead", dead);
+        client.declare_exchange(
+            &mut world,
+            "delayed",
+            "x-delayed-message",
+            &[("x-delayed-type", "direct".into())],
+        );
+        client.bind(&mut world, "work", "delayed", "work");
+        Self { world, client }
+    }
+
+    /// Whether it was accepted.
+    fn publish(&mut self, exchange: &str, key: &str, properties: Properties, body: &str) -> bool {
+        self.client.publish(exchange, key, properties, body.as_bytes());
+        self.world.settle();
+        let [(_, accepted)] = self.client.take_confirms()[..] else { panic!("{body} has no confirm") };
+        accepted
+    }
+
+    fn put(&mut self, body: &str) -> bool {
+        self.publish("", "work", persistent(), body)
+    }
+
+    fn put_expiring(&mut self, body: &str, expiration_ms: u64, priority: u8) {
+        let expiration = expiration_ms.to_string();
+        let properties =
+            Properties { expiration: Some(expiration.as_bytes()), priority: Some(priority), ..persistent() };
+        assert!(self.publish("", "work", properties, body));
+    }
+
+    fn put_with_id(&mut self, body: &str, id: &str) {
+        assert!(self.publish(
+            "",
+            "work",
+            Properties { message_id: Some(id.as_bytes()), ..persistent() },
+            body
+        ));
+    }
+
+    /// The message is transient.
+    fn delay(&mut self, body: &str, delay_ms: u64) {
+        let headers = table(&[("x-delay", Value::I64(delay_ms as i64))]);
+        let properties = Properties { headers: Some(headers.as_table()), ..Properties::default() };
+        assert!(self.publish("delayed", "work", properties, body));
+    }
+
+    fn get(&mut self, queue: &str) -> Option<Delivery> {
+        self.world.settle();
+        self.client.get(&mut self.world, queue)
+    }
+
+    fn reject_next(&mut self, requeue: bool) -> Delivery {
+        let delivery = self.get("work").expect("a message to reject");
+        self.client.reject(delivery.tag, requeue);
+        self.world.settle();
+        delivery
+    }
+
+    fn drain(&mut self, queue: &str) -> Vec<String> {
+        let deliveries =
+            std::iter::from_fn(|| self.get(queue).inspect(|delivery| self.client.ack(delivery.tag)));
+        deliveries.map(|delivery| text(&delivery)).collect()
+    }
+
+    /// Nothing comes for that long, and then in the next millisecond just this.
+    #[track_caller]
+    fn assert_arrives(&mut self, queue: &str, after_ms: u64, bodies: &[&str]) {
+        self.world.pass(after_ms);
+        assert_eq!(self.drain(queue), NOTHING, "it is early");
+        self.world.pass(1);
+        assert_eq!(self.drain(queue), bodies);
+    }
+
+    fn crash(&mut self, down_ms: u64) {
+        self.world.kill(true);
+        self.world.jump(down_ms);
+        self.world.start(3).unwrap();
+        self.client = Client::confirming(&mut self.world);
+    }
+}
+
+#[test]
+fn a_queues_ttl_runs_on_through_a_crash() {
+    let mut broker = Broker::new(&[("x-message-ttl", Value::I32(1000))]);
+    broker.put("m");
+    broker.crash(400);
+    broker.assert_arrives("dead", 600, &["m"]);
+}
+
+#[test]
+fn a_message_expires_on_time_behind_a_live_head_on_disk_and_in_any_priority() {
+    let mut broker = Broker::new(&[("x-max-priority", Value::I32(2))]);
+    (0..3).for_each(|priority| broker.put_expiring("head", YEAR_MS, priority));
+    for number in (0..300).rev() {
+        broker.put_expiring(&format!("{number:<1000}"), 100 + 2 * number, (number % 3) as u8);
+    }
+    broker.world.pass(99);
+    for number in 0..300 {
+        if number == 150 {
+            broker.crash(0);
+            broker.world.settle();
+            // What was acknowledged or moved just before the crash may come again.
+            assert!(broker.drain("dead").iter().all(|body| body.parse::<u64>().unwrap() < number));
+        }
+        broker.assert_arrives("dead", 1, &[&number.to_string()]);
+    }
+    assert_eq!(broker.drain("work"), ["head"; 3]);
+}
+
+#[test]
+fn a_message_that_was_unacknowledged_in_a_crash_expires_on_time_behind_a_live_head() {
+    let mut broker = Broker::new(&[]);
+    let mut consumer = Client::connect(&mut broker.world);
+    consumer.consume(&mut broker.world, "work", 0, false);
+    for (body, expiration_ms) in [("head", YEAR_MS), ("before", 100), ("after", 900)] {
+        broker.put_expiring(body, expiration_ms, 0);
+    }
+    assert_eq!(consumer.take_deliveries().len(), 3);
+    broker.world.pass(400);
+    broker.crash(0);
+    assert_eq!(broker.drain("dead"), ["before"]);
+    broker.assert_arrives("dead", 500, &["after"]);
+}
+
+#[test]
+fn heads_too_large_to_be_cached_together_expire_on_time_and_let_the_broker_rest() {
+    let mut broker = Broker::new(&[("x-max-priority", Value::I32(3))]);
+    (0..4).for_each(|priority| broker.put_expiring(&format!("{priority:<20000}"), 5000, priority));
+    broker.crash(0);
+    broker.world.pass(5000);
+    assert_eq!(broker.drain("dead"), NOTHING);
+    broker.world.pass(1);
+    assert_eq!(broker.drain("dead").len(), 4);
+}
+
+#[test]
+fn a_queue_expires_once_it_is_unused_for_that_long() {
+    let arguments = [&[("x-expires", Value::I32(1000))][..], &TO_DEAD].concat();
+    let mut broker = Broker::new(&arguments);
+    broker.put("m");
+    for (unused_ms, count) in [(1000, 1), (1000, 1), (1001, 0)] {
+        broker.world.pass(unused_ms);
+        assert_eq!(broker.client.declare(&mut broker.world, "work", &arguments), Some(count));
+    }
+}
+
+#[test]
+fn a_full_queue_drops_its_head_or_refuses() {
+    for limit in [("x-max-length", Value::I32(2)), ("x-max-length-bytes", Value::I32(2))] {
+        for (overflow, accepted, kept, dead) in [
+            ("drop-head", true, ["b", "c"], &["a"][..]),
+            ("reject-publish", false, ["a", "b"], &[]),
+            ("reject-publish-dlx", false, ["a", "b"], &["c"]),
+        ] {
+            let mut broker = Broker::new(&[limit, ("x-overflow", overflow.into())]);
+            assert_eq!(["a", "b", "c"].map(|body| broker.put(body)), [true, true, accepted], "{overflow}");
+            broker.world.pass(100);
+            broker.crash(0);
+            assert_eq!(broker.drain("work"), kept, "{overflow}");
+            assert_eq!(broker.drain("dead"), dead, "{overflow}");
+        }
+    }
+}
+
+#[test]
+fn a_dead_letter_that_a_full_target_refuses_is_kept_and_tried_again() {
+    let full = [("x-max-length", Value::I32(1)), ("x-overflow", "reject-publish".into())];
+    let mut broker = Broker::with_dead(&[], &full);
+    for body in ["a", "b"] {
+        broker.put(body);
+        broker.reject_next(false);
+    }
+    broker.world.pass(5000);
+    assert_eq!(broker.drain("dead"), ["a"]);
+    broker.world.pass(1000);
+    assert_eq!(broker.drain("dead"), ["b"]);
+}
+
+#[test]
+fn a_dead_letter_without_a_route_waits_only_if_it_is_at_least_once() {
+    for (strategy, expected) in [("at-most-once", &[][..]), ("at-least-once", &["m"])] {
+        let target = ("x-dead-letter-exchange", "amq.fanout".into());
+        let mut broker = Broker::new(&[target, ("x-dead-letter-strategy", strategy.into())]);
+        broker.put("m");
+        broker.reject_next(false);
+        broker.client.bind(&mut broker.world, "dead", "amq.fanout", "");
+        broker.world.pass(1000);
+        assert_eq!(broker.drain("dead"), expected);
+    }
+}
+
+#[test]
+fn a_replaced_routing_key_ends_routing_by_cc() {
+    let mut broker = Broker::new(&[]);
+    let mut headers = Vec::new();
+    let mut writer = leveret::amqp::TableWriter::new(&mut headers);
+    writer.array("CC", |keys| _ = keys.push("work".into()));
+    broker.publish("", "work", Properties { headers: Some(writer.finish()), ..persistent() }, "m");
+    broker.reject_next(false);
+    assert_eq!((broker.drain("work").len(), broker.drain("dead").len()), (0, 1));
+}
+
+#[test]
+fn delays_of_years_survive_crashes_whatever_the_delivery_mode() {
+    let mut broker = Broker::new(&[]);
+    broker.delay("later", 5 * YEAR_MS);
+    broker.delay("soon", 30);
+    broker.crash(10);
+    broker.assert_arrives("work", 20, &["soon"]);
+    broker.world.pass(YEAR_MS - 31);
+    broker.crash(YEAR_MS);
+    broker.assert_arrives("work", 3 * YEAR_MS, &["later"]);
+}
+
+#[test]
+fn what_fell_due_while_the_broker_was_down_is_released_in_order() {
+    let mut broker = Broker::new(&[]);
+    let mut delays: Vec<u64> = (1..=500).collect();
+    fastrand::Rng::with_seed(0).shuffle(&mut delays);
+    delays.iter().for_each(|delay_ms| broker.delay(&delay_ms.to_string(), *delay_ms));
+    broker.crash(1000);
+    assert_eq!(broker.drain("work"), (1..=500).map(|delay_ms| delay_ms.to_string()).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_step_of_the_wall_clock_moves_no_deadline() {
+    for step_ms in [86_400_000, -86_400_000] {
+        let mut broker = Broker::new(&[]);
+        broker.put_expiring("expires", 1000, 0);
+        broker.delay("delayed", 2000);
+        broker.world.now.wall_ms = broker.world.now.wall_ms.saturating_add_signed(step_ms);
+        broker.assert_arrives("dead", 1000, &["expires"]);
+        broker.assert_arrives("work", 999, &["delayed"]);
+    }
+}
+
+const BACKOFF: [(&str, Value); 4] = [
+    ("x-delayed-retry-min", Value::I32(100)),
+    ("x-delayed-retry-multiplier", Value::I32(3)),
+    ("x-delayed-retry-max", Value::I32(500)),
+    ("x-delivery-limit", Value::I32(3)),
+];
+
+#[test]
+fn a_message_that_is_always_rejected_pauses_longer_each_time_and_then_dies() {
+    for crashes in [false, true] {
+        let mut broker = Broker::new(&[&BACKOFF[..], &[("x-max-priority", Value::I32(5))]].concat());
+        broker.put("m");
+        for (returns, pause_ms) in [(0, 100), (1, 300), (2, 500)] {
+            assert_eq!(broker.reject_next(true).number("x-delivery-count").unwrap_or(0), returns);
+            broker.put("goes on");
+            assert_eq!(broker.drain("work"), ["goes on"]);
+            broker.world.pass(pause_ms);
+            if crashes {
+                broker.crash(0);
+            }
+            assert!(broker.get("work").is_none());
+            broker.world.pass(1);
+        }
+        assert_eq!(broker.reject_next(true).number("x-delivery-count"), Some(3));
+        assert_eq!(broker.get("dead").unwrap().text("x-first-death-reason"), Some("delivery_limit"));
+    }
+}
+
+#[test]
+fn without_a_multiplier_the_pause_grows_by_its_minimum() {
+    let mut broker = Broker::new(&BACKOFF[..1]);
+    broker.put("m");
+    for pause_ms in [100, 200, 300] {
+        broker.reject_next(true);
+        broker.world.pass(pause_ms);
+        assert!(broker.get("work").is_none());
+        broker.world.pass(1);
+    }
+    assert_eq!(broker.drain("work"), ["m"]);
+}
+
+#[test]
+fn a_nack_and_a_lost_channel_each_count_towards_the_limit() {
+    let mut broker = Broker::new(&[("x-delivery-limit", Value::I32(1))]);
+    broker.put("m");
+    let delivery_tag = broker.get("work").unwrap().tag;
+    broker.client.send(Method::BasicNack { delivery_tag, multiple: false, requeue: true });
+    assert_eq!(broker.get("work").unwrap().number("x-delivery-count"), Some(1));
+    broker.client = Client::confirming(&mut broker.world);
+    assert_eq!(broker.drain("dead"), ["m"]);
+}
+
+const UNIQUE: (&str, Value) = ("x-message-deduplication", Value::Bool(true));
+
+#[test]
+fn an_id_is_remembered_through_a_crash_while_its_message_is_queued() {
+    let mut broker = Broker::new(&[UNIQUE]);
+    broker.put_with_id("first", "a");
+    broker.crash(0);
+    broker.put_with_id("duplicate", "a");
+    broker.put_with_id("other", "b");
+    assert_eq!(broker.drain("work"), ["first", "other"]);
+    broker.put_with_id("again", "a");
+    assert_eq!(broker.drain("work"), ["again"]);
+}
+
+#[test]
+fn with_a_cache_ttl_an_id_is_remembered_for_that_long_and_only_so_many() {
+    let mut broker =
+        Broker::new(&[UNIQUE, ("x-cache-ttl", Value::I32(1000)), ("x-cache-size", Value::I32(2))]);
+    ["a", "b", "c"].into_iter().for_each(|id| broker.put_with_id(id, id));
+    assert_eq!(broker.drain("work").len(), 3);
+    broker.world.pass(500);
+    broker.crash(499);
+    ["c", "b", "a"].into_iter().for_each(|id| broker.put_with_id(id, id));
+    broker.world.pass(2);
+    broker.put_with_id("c again", "c");
+    assert_eq!(broker.drain("work"), ["a", "c again"]);
+}
+
+#[test]
+fn a_duplicate_is_confirmed_only_once_its_twin_is_durable() {
+    let mut broker = Broker::new(&[UNIQUE]);
+    let mut other = Client::confirming(&mut broker.world);
+    broker.world.disk_stalled = true;
+    for client in [&mut broker.client, &mut other] {
+        client.publish("", "work", Properties { message_id: Some(b"a"), ..persistent() }, b"m");
+        broker.world.pass(500);
+        assert_eq!(client.take_confirms(), []);
+    }
+    broker.world.disk_stalled = false;
+    broker.world.settle();
+    assert_eq!(other.take_confirms(), [(1, true)]);
+    assert_eq!(broker.drain("work"), ["m"]);
+}
+
+#[test]
+fn dead_letters_are_not_checked_for_duplicates() {
+    let mut broker = Broker::with_dead(&[], &[UNIQUE]);
+    for body in ["one", "two"] {
+        broker.put_with_id(body, "a");
+        broker.reject_next(false);
+    }
+    assert_eq!(broker.drain("dead"), ["one", "two"]);
+}
