@@ -1,12 +1,9 @@
 //! Takes new connections from one shard's listening socket, as far as file descriptors allow.
 
-use std::net::SocketAddr;
-use std::os::fd::{FromRawFd, IntoRawFd};
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Poll, Waker};
-
-use glommio::net::{TcpListener, TcpStream};
 
 use super::Tls;
 
@@ -51,17 +48,14 @@ pub struct Acceptor {
     listener: TcpListener,
     tls: Option<Arc<Tls>>,
     room: Arc<Room>,
-    waker: Waker,
-    /// When to accept next. None while the reactor watches the listener.
+    /// When to accept next. None until the poller reports a client.
     pub due_ms: Option<u64>,
     quiet_until_ms: u64,
 }
 
 impl Acceptor {
-    pub fn new(socket: std::net::TcpListener, tls: Option<Arc<Tls>>, room: Arc<Room>, waker: Waker) -> Self {
-        // SAFETY: the descriptor is a listening socket, and `into_raw_fd` gives up its only owner.
-        let listener = unsafe { TcpListener::from_raw_fd(socket.into_raw_fd()) };
-        Self { listener, tls, room, waker, due_ms: Some(0), quiet_until_ms: 0 }
+    pub fn new(listener: TcpListener, tls: Option<Arc<Tls>>, room: Arc<Room>) -> Self {
+        Self { listener, tls, room, due_ms: None, quiet_until_ms: 0 }
     }
 
     pub fn accept(&mut self, now_ms: u64, arrivals: &mut Vec<Arrival>) {
@@ -69,10 +63,11 @@ impl Acceptor {
             return;
         }
         for _ in 0..ACCEPTS_PER_TURN {
-            let stream = match self.listener.poll_accept(&mut Context::from_waker(&self.waker)) {
-                Poll::Pending => return self.due_ms = None,
-                Poll::Ready(Ok(stream)) => stream,
-                Poll::Ready(Err(error)) => {
+            let (stream, remote) = match self.listener.accept() {
+                Ok(accepted) => accepted,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return self.due_ms = None,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                Err(error) => {
                     self.due_ms = Some(now_ms + RETRY_MS);
                     return self.warn(now_ms, &error.to_string());
                 }
@@ -81,8 +76,7 @@ impl Acceptor {
                 self.warn(now_ms, "the limit of open files is reached; raise it (ulimit -n, LimitNOFILE)");
                 continue;
             };
-            // A client that has left already has no address.
-            if let (Ok(remote), Ok(local)) = (stream.peer_addr(), stream.local_addr()) {
+            if let (Ok(local), Ok(())) = (stream.local_addr(), stream.set_nonblocking(true)) {
                 let (remote, local) = (canonical(remote), canonical(local));
                 arrivals.push(Arrival { stream, remote, local, tls: self.tls.clone(), place });
             }

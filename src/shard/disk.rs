@@ -66,6 +66,11 @@ impl DiskDriver {
         }
     }
 
+    /// Whether a write is under way that only glommio's reactor can finish.
+    pub fn needs_reactor(&self) -> bool {
+        Rc::strong_count(&self.shared) > 1
+    }
+
     pub fn next_completion(&mut self) -> Option<Completion> {
         self.completions.try_recv().ok()
     }

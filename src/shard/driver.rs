@@ -1,13 +1,12 @@
 //! A shard's one task: it feeds the engine from sockets, mailbox and disk, and carries out what it asks.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::{Poll, Waker};
 
 use super::acceptor::{Acceptor, Arrival};
 use super::disk::DiskDriver;
-use super::ready::{Event, ReadyList};
-use super::sleep::Sleep;
+use super::poller::{Event, Poller};
 use super::sockets::Sockets;
 use super::threads::{Seat, Shared};
 use crate::engine::{Engine, Envelope, Setup};
@@ -36,19 +35,17 @@ pub struct Driver {
     disk: DiskDriver,
     acceptors: Vec<Acceptor>,
     sockets: Sockets,
-    ready: Arc<ReadyList>,
-    sleep: Sleep,
+    poller: Poller,
     phase: Phase,
     trim_ms: Option<u64>,
     // Empty between turns, and kept for their capacity.
-    events: Vec<Event>,
     arrivals: Vec<Arrival>,
     mail: Vec<Envelope>,
 }
 
 impl Driver {
-    pub fn new(seat: Seat, shared: Arc<Shared>, task: &Waker) -> Self {
-        let Seat { shard, topology, recovered, listeners } = seat;
+    pub async fn new(seat: Seat, shared: Arc<Shared>) -> io::Result<Self> {
+        let Seat { shard, topology, recovered, listeners, may_spin } = seat;
         let setup = Setup {
             shard,
             shard_count: shared.mailboxes.shard_count(),
@@ -57,74 +54,74 @@ impl Driver {
             settings: shared.settings.clone(),
             secret: shared.secret,
         };
-        let ready = ReadyList::new(task.clone());
-        let acceptor = |(index, (socket, tls))| {
-            Acceptor::new(socket, tls, shared.room.clone(), ready.waker(Event::Acceptable(index)))
-        };
-        shared.mailboxes.attach(shard, task.clone());
-        Self {
+        let poller = Poller::new(shared.clock, may_spin).await?;
+        let mut acceptors = Vec::new();
+        for (listener, tls) in listeners {
+            poller.watch_listener(&listener, acceptors.len())?;
+            acceptors.push(Acceptor::new(listener, tls, shared.room.clone()));
+        }
+        shared.mailboxes.attach(shard, poller.waker());
+        Ok(Self {
             shard,
             engine: Engine::new(setup, shared.clock.now()),
-            disk: DiskDriver::new(shared.disk.clone(), task.clone()),
-            acceptors: (0..).zip(listeners).map(acceptor).collect(),
-            sockets: Sockets::new(ready.clone(), shared.settings.handshake_timeout_ms, shared.clock),
-            ready,
-            sleep: Sleep::new(task.clone()),
+            disk: DiskDriver::new(shared.disk.clone(), poller.waker()),
+            acceptors,
+            sockets: Sockets::new(shared.settings.handshake_timeout_ms, shared.clock),
+            poller,
             phase: Phase::Serving,
             trim_ms: None,
-            events: Vec::new(),
             arrivals: Vec::new(),
             mail: Vec::new(),
             shared,
-        }
+        })
     }
 
-    /// One turn. Ready when the shard has stopped, with the cause if its store failed.
-    pub fn poll(&mut self) -> Poll<Result<(), String>> {
-        let now = self.shared.clock.now();
-        // Read before the mailbox, which then holds the last that the other shards sent.
-        let all_stopped =
-            self.phase == Phase::AwaitingOthers && self.shared.serving.load(Ordering::SeqCst) == 0;
-        let had_news = self.gather(now);
-        self.run_engine(now);
-        self.sockets.flush_touched(&mut self.engine);
-        // What sending set free is mostly credit on its way home, too little to be worth a visit to the reactor.
-        if self.engine.has_work() && !self.sockets.has_input() {
+    /// Turns until the shard has stopped. An error says why its store failed.
+    pub async fn run(&mut self) -> Result<(), String> {
+        loop {
+            let now = self.shared.clock.now();
+            // Read before the mailbox, which then holds the last that the other shards sent.
+            let all_stopped =
+                self.phase == Phase::AwaitingOthers && self.shared.serving.load(Ordering::SeqCst) == 0;
+            let had_news = self.gather(now);
             self.run_engine(now);
             self.sockets.flush_touched(&mut self.engine);
+            // Sending has set credit free. Bringing it home now saves a turn.
+            if self.engine.has_work() && !self.sockets.has_input() {
+                self.run_engine(now);
+                self.sockets.flush_touched(&mut self.engine);
+            }
+            let has_work = self.engine.has_work();
+            if let Some(cause) = self.engine.store_mut().failure() {
+                return Err(cause.to_owned());
+            }
+            if self.engine.is_stopped() && self.advance_stop(now, all_stopped && !has_work) {
+                return Ok(());
+            }
+            self.trim_when_quiet(now, had_news || has_work);
+            let due_ms = self.next_deadline(now);
+            let busy =
+                has_work || self.sockets.has_input() || due_ms.is_some_and(|due_ms| due_ms <= now.clock_ms);
+            if let Some(due_ms) = due_ms.filter(|_| !busy) {
+                self.poller.wake_by(due_ms);
+            }
+            self.poller.wait(busy, self.disk.needs_reactor()).await;
         }
-        let busy = self.engine.has_work();
-        if let Some(cause) = self.engine.store_mut().failure() {
-            return Poll::Ready(Err(cause.to_owned()));
-        }
-        if self.engine.is_stopped() && self.advance_stop(now, all_stopped && !busy) {
-            return Poll::Ready(Ok(()));
-        }
-        self.trim_when_quiet(now, had_news || busy);
-        if busy || self.sockets.has_input() {
-            self.sleep.briefly();
-        } else if let Some(due_ms) = self.next_deadline(now) {
-            self.sleep.until(due_ms, now.clock_ms, &self.shared.clock);
-        }
-        Poll::Pending
     }
 
     /// Gives the engine what has arrived. False if only time has passed.
     fn gather(&mut self, now: Now) -> bool {
         let Self { engine, sockets, mail, shared, shard, .. } = self;
-        self.ready.take(&mut self.events);
-        let mut had_news = !self.events.is_empty();
-        for event in self.events.drain(..) {
+        let mut had_news = false;
+        for event in self.poller.events() {
+            had_news = true;
             match event {
-                Event::Readable(key) => sockets.on_readable(key),
-                Event::Writable(key) => sockets.on_writable(key, engine),
-                Event::Acceptable(index) => {
-                    self.acceptors.get_mut(index as usize).into_iter().for_each(|it| it.due_ms = Some(0));
-                }
+                Event::Socket(event) => sockets.on_event(event, engine),
+                Event::Acceptable(index) => _ = self.acceptors[index].due_ms.get_or_insert(0),
             }
         }
         self.acceptors.iter_mut().for_each(|acceptor| acceptor.accept(now.clock_ms, &mut self.arrivals));
-        self.arrivals.drain(..).for_each(|arrival| sockets.add(arrival, engine, now));
+        self.arrivals.drain(..).for_each(|arrival| sockets.add(arrival, &self.poller, engine, now));
         sockets.expire(now.clock_ms, engine);
 
         let mut told_to_stop = false;

@@ -1,7 +1,7 @@
 //! Drives an engine: the executor, its sockets, its disk and its links to other threads.
 //!
-//! `threads` starts the shards. Each runs one task, the `driver`, which the reactor wakes with news of
-//! its `acceptor`s and `sockets`, and which other threads wake through its `mailbox`.
+//! `threads` starts the shards. Each runs one task, the `driver`. Its `poller` wakes it with news of its
+//! `acceptor`s and `sockets`, and when another thread has posted to its `mailbox`.
 
 mod acceptor;
 mod clock;
@@ -9,9 +9,8 @@ mod disk;
 mod driver;
 mod listener;
 mod mailbox;
+mod poller;
 mod process;
-mod ready;
-mod sleep;
 mod sockets;
 mod stream;
 mod threads;

@@ -1,14 +1,14 @@
 //! A shard's client sockets, from accept to close, and whose turn it is to be read.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::io;
 use std::sync::Arc;
+use std::{io, mem};
 
 use rustls::ServerConnection;
 use slab::Slab;
 
 use super::acceptor::{Arrival, Place};
-use super::ready::{Event, ReadyList};
+use super::poller::{Poller, SocketEvent};
 use super::stream::{READ_BYTES, ReadBuffers, Stream};
 use super::{Clock, Tls};
 use crate::client::Peer;
@@ -38,7 +38,7 @@ struct Socket {
     stage: Stage,
     /// When a handshake or the lingering ends.
     deadline_ms: u64,
-    /// It may have input, of which the reactor will say no more.
+    /// It may have input, of which the poller will say no more.
     readable: bool,
     /// It stands in one of the lines.
     in_line: bool,
@@ -55,13 +55,12 @@ pub struct Sockets {
     busy_line: VecDeque<u32>,
     deadlines: BTreeSet<(u64, u32)>,
     buffers: ReadBuffers,
-    ready: Arc<ReadyList>,
     handshake_timeout_ms: u64,
     clock: Clock,
 }
 
 impl Sockets {
-    pub fn new(ready: Arc<ReadyList>, handshake_timeout_ms: u64, clock: Clock) -> Self {
+    pub fn new(handshake_timeout_ms: u64, clock: Clock) -> Self {
         Self {
             sockets: Slab::new(),
             keys: Vec::new(),
@@ -69,7 +68,6 @@ impl Sockets {
             busy_line: VecDeque::new(),
             deadlines: BTreeSet::new(),
             buffers: ReadBuffers::new(),
-            ready,
             handshake_timeout_ms,
             clock,
         }
@@ -87,12 +85,15 @@ impl Sockets {
         self.deadlines.first().map(|&(deadline_ms, _)| deadline_ms)
     }
 
-    pub fn add(&mut self, arrival: Arrival, engine: &mut Engine, now: Now) {
+    pub fn add(&mut self, arrival: Arrival, poller: &Poller, engine: &mut Engine, now: Now) {
         let Arrival { stream, remote, local, tls, place } = arrival;
         let Ok(session) = tls.as_ref().map(|tls| ServerConnection::new(tls.config())).transpose() else {
             return;
         };
         let key = self.sockets.vacant_key() as u32;
+        if let Err(error) = poller.watch_socket(&stream, key) {
+            return tracing::warn!(client = %remote, "cannot watch a new connection: {error}");
+        }
         let peer = Peer { remote, local, tls: tls.is_some(), certificate_name: None };
         let deadline_ms = now.clock_ms.saturating_add(self.handshake_timeout_ms);
         let stage = match tls {
@@ -102,26 +103,28 @@ impl Sockets {
             }
             None => open(&mut self.keys, key, engine.accept(peer, now)),
         };
-        let wakers = (self.ready.waker(Event::Readable(key)), self.ready.waker(Event::Writable(key)));
-        let stream = Stream::new(stream, session, wakers.0, wakers.1);
+        let stream = Stream::new(stream, session);
         let (readable, in_line, quiet) = (false, false, true);
         self.sockets.insert(Socket { stream, stage, deadline_ms, readable, in_line, quiet, _place: place });
-        self.on_readable(key);
     }
 
-    pub fn on_readable(&mut self, key: u32) {
+    pub fn on_event(&mut self, event: SocketEvent, engine: &mut Engine) {
+        let Some(Socket { stream, .. }) = self.sockets.get_mut(event.key as usize) else { return };
+        stream.closing |= event.closing;
+        if event.writable && mem::take(&mut stream.blocked) {
+            self.flush(event.key, engine);
+        }
+        if event.readable {
+            self.on_readable(event.key);
+        }
+    }
+
+    fn on_readable(&mut self, key: u32) {
         let Some(socket) = self.sockets.get_mut(key as usize) else { return };
         socket.readable = true;
         if !socket.in_line {
             socket.in_line = true;
             if socket.quiet { &mut self.quiet_line } else { &mut self.busy_line }.push_back(key);
-        }
-    }
-
-    pub fn on_writable(&mut self, key: u32, engine: &mut Engine) {
-        if let Some(socket) = self.sockets.get_mut(key as usize) {
-            socket.stream.unblock();
-            self.flush(key, engine);
         }
     }
 
@@ -271,7 +274,7 @@ impl Sockets {
 
     fn leave_stage(&mut self, key: u32, engine: &mut Engine) {
         let socket = &mut self.sockets[key as usize];
-        match std::mem::replace(&mut socket.stage, Stage::Lingering) {
+        match mem::replace(&mut socket.stage, Stage::Lingering) {
             Stage::Open(id) => engine.disconnect(id),
             _ => drop(self.deadlines.remove(&(socket.deadline_ms, key))),
         }

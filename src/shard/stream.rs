@@ -1,12 +1,8 @@
-//! One client's byte stream, plain or TLS. Nothing here waits: the reactor reports when to try again.
+//! One client's byte stream, plain or TLS. Nothing here waits: the poller reports when to try again.
 
-use std::io::{self, BufRead, ErrorKind, IoSlice, Write};
-use std::net::Shutdown;
-use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::io::{self, BufRead, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream};
 
-use futures_lite::{AsyncRead, AsyncWrite};
-use glommio::net::TcpStream;
 use rustls::ServerConnection;
 
 /// The most that one read hands to the engine.
@@ -29,32 +25,28 @@ impl ReadBuffers {
 #[derive(Default)]
 pub struct Input<'a> {
     pub bytes: &'a [u8],
-    /// More may be waiting, and the reactor will not say so.
+    /// More may be waiting, and the poller will not say so.
     pub more: bool,
     /// Nothing follows these bytes.
     pub ended: bool,
 }
 
 pub struct Stream {
-    tcp: Tcp,
+    tcp: TcpStream,
     tls: Option<Box<ServerConnection>>,
-    readable: Waker,
-}
-
-struct Tcp {
-    stream: TcpStream,
-    writable: Waker,
-    /// The kernel's buffer is full, so there is no point in sending until the reactor says so.
-    blocked: bool,
+    /// The kernel's buffer is full, so there is no point in sending until the poller says so.
+    pub blocked: bool,
+    /// The poller has reported the end of the input, which may lie behind a short read.
+    pub closing: bool,
 }
 
 impl Stream {
-    pub fn new(stream: TcpStream, tls: Option<ServerConnection>, readable: Waker, writable: Waker) -> Self {
+    pub fn new(tcp: TcpStream, tls: Option<ServerConnection>) -> Self {
         let tls = tls.map(|mut session| {
             session.set_buffer_limit(Some(READ_BYTES));
             Box::new(session)
         });
-        Self { tcp: Tcp { stream, writable, blocked: false }, tls, readable }
+        Self { tcp, tls, blocked: false, closing: false }
     }
 
     pub fn tls(&self) -> Option<&ServerConnection> {
@@ -77,26 +69,22 @@ impl Stream {
     }
 
     fn read_wire<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<Input<'a>> {
-        let context = &mut Context::from_waker(&self.readable);
-        let Poll::Ready(length) = Pin::new(&mut self.tcp.stream).poll_read(context, buffer)? else {
-            return Ok(Input::default());
-        };
-        // After a short read glommio watches the socket. Reading again leaves our waker with that
-        // watch, and makes no system call.
-        let ended = length == 0;
-        let more = length == buffer.len()
-            || (!ended && Pin::new(&mut self.tcp.stream).poll_read(context, &mut []).is_ready());
-        Ok(Input { bytes: &buffer[..length], more, ended })
-    }
-
-    pub fn unblock(&mut self) {
-        self.tcp.blocked = false;
+        match self.tcp.read(buffer) {
+            // A short read has emptied the socket, which spares us a read that finds nothing.
+            Ok(length) => Ok(Input {
+                more: length == buffer.len() || self.closing,
+                bytes: &buffer[..length],
+                ended: length == 0,
+            }),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Input::default()),
+            Err(error) => Err(error),
+        }
     }
 
     /// Sends what the kernel will take, and says how much of `bytes` that was.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let mut taken = 0;
-        while !self.tcp.blocked {
+        while !self.blocked {
             let result = match &mut self.tls {
                 Some(session) if session.wants_write() => session.write_tls(&mut self.tcp).map(|_| 0),
                 _ if taken == bytes.len() => break,
@@ -105,7 +93,7 @@ impl Stream {
             };
             match result {
                 Ok(length) => taken += length,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.tcp.blocked = true,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.blocked = true,
                 Err(error) => return Err(error),
             }
         }
@@ -117,13 +105,11 @@ impl Stream {
         if let Some(session) = &mut self.tls {
             session.send_close_notify();
             self.write(&[])?;
-            if self.tcp.blocked {
+            if self.blocked {
                 return Ok(());
             }
         }
-        let context = &mut Context::from_waker(&self.tcp.writable);
-        self.tcp.stream.poll_shutdown(context, Shutdown::Write).map_err(io::Error::from)?.is_ready();
-        Ok(())
+        self.tcp.shutdown(Shutdown::Write)
     }
 }
 
@@ -143,26 +129,4 @@ fn decrypt(session: &mut ServerConnection, mut wire: &[u8], plain: &mut Vec<u8>)
         }
     }
     Ok(false)
-}
-
-impl Write for Tcp {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        or_would_block(Pin::new(&mut self.stream).poll_write(&mut Context::from_waker(&self.writable), bytes))
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
-        let context = &mut Context::from_waker(&self.writable);
-        or_would_block(Pin::new(&mut self.stream).poll_write_vectored(context, slices))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-fn or_would_block(poll: Poll<io::Result<usize>>) -> io::Result<usize> {
-    match poll {
-        Poll::Ready(result) => result,
-        Poll::Pending => Err(ErrorKind::WouldBlock.into()),
-    }
 }

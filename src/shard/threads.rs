@@ -3,9 +3,7 @@
 use std::net::TcpListener;
 use std::sync::atomic::AtomicU16;
 use std::sync::{Arc, mpsc};
-use std::task::Poll;
-use std::time::Duration;
-use std::{future, io, thread};
+use std::{io, thread};
 
 use glommio::{LocalExecutorBuilder, Placement};
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -16,10 +14,6 @@ use crate::client::Settings;
 use crate::engine::{Envelope, Notice};
 use crate::store::{Disk, Recovered};
 use crate::topology::Topology;
-
-/// A pinned shard looks for more work this long before it sleeps: about one round trip to a client or
-/// another shard, which sleeping would make several times longer.
-const SPIN: Duration = Duration::from_micros(25);
 
 /// What all the shards have in common.
 pub struct Shared {
@@ -43,12 +37,13 @@ pub(super) struct Seat {
     pub topology: Topology,
     pub recovered: Recovered,
     pub listeners: Vec<(TcpListener, Option<Arc<Tls>>)>,
+    pub may_spin: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
-    #[error("cannot start a shard's thread: {0}; use fewer --shards")]
-    Thread(#[from] io::Error),
+    #[error("cannot start a shard: {0}; use fewer --shards, or raise the limits of threads and open files")]
+    Resources(#[from] io::Error),
     #[error(
         "cannot use io_uring ({0}); Leveret needs Linux 5.14 or later, the sysctl kernel.io_uring_disabled=0, \
          a seccomp profile that allows io_uring (Docker's default does not), and 256 KiB of locked memory \
@@ -72,11 +67,12 @@ pub fn start(
     let mask = sched_getaffinity(None).map_err(io::Error::from)?;
     let cpus: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect();
     let (shared, shard_count) = (Arc::new(shared), stores.len());
+    let may_spin = shard_count <= default_shard_count().into();
     let (started, starts) = mpsc::channel();
     for (shard, recovered) in (0..).zip(stores) {
         let own = |listener: &mut Listener| Some((listener.sockets.pop()?, listener.tls.clone()));
         let listeners = listeners.iter_mut().filter_map(own).collect();
-        let seat = Seat { shard, topology: topology.clone(), recovered, listeners };
+        let seat = Seat { shard, topology: topology.clone(), recovered, listeners, may_spin };
         let placement = match cpus.len() == shard_count {
             true => Placement::Fixed(cpus[usize::from(shard)]),
             false => Placement::Unbound,
@@ -92,7 +88,7 @@ pub fn start(
 
 fn run(seat: Seat, shared: Arc<Shared>, placement: Placement, started: mpsc::Sender<Result<(), StartError>>) {
     let _report_panic = ReportPanic(&shared);
-    let executor = match LocalExecutorBuilder::new(placement).io_memory(0).spin_before_park(SPIN).make() {
+    let executor = match LocalExecutorBuilder::new(placement).io_memory(0).make() {
         Ok(executor) => executor,
         Err(error) => {
             let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
@@ -100,11 +96,13 @@ fn run(seat: Seat, shared: Arc<Shared>, placement: Placement, started: mpsc::Sen
         }
     };
     executor.run(async {
-        let task = future::poll_fn(|context| Poll::Ready(context.waker().clone())).await;
-        let mut driver = Driver::new(seat, shared.clone(), &task);
+        let mut driver = match Driver::new(seat, shared.clone()).await {
+            Ok(driver) => driver,
+            Err(error) => return drop(started.send(Err(error.into()))),
+        };
         let _ = started.send(Ok(()));
         drop(started);
-        (shared.on_end)(future::poll_fn(|_| driver.poll()).await);
+        (shared.on_end)(driver.run().await);
     });
 }
 
