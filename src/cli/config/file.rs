@@ -13,7 +13,7 @@ pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 /// An error comes with the number of its line.
 pub fn parse(text: &str, environment: Environment) -> Result<Vec<Line>, (usize, String)> {
     let mut lines = Vec::new();
-    for (number, line) in (1..).zip(text.lines()) {
+    for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
         let line = line.trim();
         if !line.is_empty() && !line.starts_with('#') {
             let (key, value) = parse_line(line, environment).map_err(|cause| (number, cause))?;

@@ -54,7 +54,9 @@ fn the_sample_reads_as_it_does_in_rabbitmq() {
 fn line_ends_and_byte_order_marks_change_nothing() {
     let windows = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
     let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for saved in [windows.as_bytes(), &wide, SAMPLE.trim_end().as_bytes()] {
+    for saved in
+        [windows.as_bytes(), &wide, SAMPLE.replace('\n', "\r").as_bytes(), SAMPLE.trim_end().as_bytes()]
+    {
         assert_eq!(format!("{:?}", load(saved)), format!("{:?}", load(SAMPLE)));
     }
 }
