@@ -116,7 +116,7 @@ impl<'a> ContentHeader<'a> {
 }
 
 /// Writes a content header and the body, cut into frames of at most `frame_max` bytes.
-#[inline]
+#[inline(always)]
 pub fn write_content(out: &mut Vec<u8>, channel: u16, properties: &[u8], body: &[u8], frame_max: u32) {
     let mut start = frame_start::<19>(FrameKind::Header, channel, 12 + properties.len());
     start[7..9].copy_from_slice(&BASIC_CLASS.to_be_bytes());
@@ -129,7 +129,7 @@ pub fn write_content(out: &mut Vec<u8>, channel: u16, properties: &[u8], body: &
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn write_deliver(
     out: &mut Vec<u8>,
     channel: u16,

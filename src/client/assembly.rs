@@ -17,7 +17,7 @@ pub(super) struct Assembly {
 }
 
 /// The properties and body, if both are whole at the start of `rest`, as they nearly always are.
-#[inline]
+#[inline(always)]
 fn take_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: u32) -> Option<(&'a [u8], &'a [u8])> {
     let next = |input: &'a [u8], kind| {
         let frame = Frame::parse(input, frame_max).ok()??;
@@ -44,7 +44,7 @@ fn check_size(size: u64, context: &Context) -> Result<(), Refusal> {
 }
 
 impl Channel {
-    #[inline]
+    #[inline(always)]
     pub fn begin_publish(
         &mut self,
         publish: Publish,

@@ -14,7 +14,7 @@ type Added = (&'static str, u64);
 
 impl Channel {
     /// `remaining` is given for the answer to a get.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(
         &mut self,
         slot: SourceSlot,
@@ -70,7 +70,7 @@ impl Channel {
         self.write_content(view, added, session);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write_content(&self, view: &View, added: Option<Added>, session: &mut Session) {
         let (out, frame_max) = (session.output.buffer(), session.frame_max);
         if added.is_none() && !view.flags.contains(Flags::BLIND_COPIES) {

@@ -11,7 +11,7 @@ use crate::queue::{Answer, Event};
 use crate::topology::Request;
 
 impl Channel {
-    #[inline]
+    #[inline(always)]
     pub fn handle_event(
         &mut self,
         event: &Event,

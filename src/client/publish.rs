@@ -148,7 +148,7 @@ impl RouteCache {
     }
 
     /// Leaves the message's route in `targets`.
-    #[inline]
+    #[inline(always)]
     fn find(
         &mut self,
         view: &View,
@@ -220,7 +220,7 @@ impl Channel {
     }
 
     /// `whole` is the same message in a block of its own, if it has one.
-    #[inline]
+    #[inline(always)]
     pub fn publish(
         &mut self,
         view: View,
@@ -243,7 +243,7 @@ impl Channel {
         self.submit(&view, whole, mandatory, session, context)
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit(
         &mut self,
         view: &View,
@@ -260,7 +260,7 @@ impl Channel {
     }
 
     /// Sends a message to `targets`, or else to those just found: one copy of its bytes for each shard.
-    #[inline]
+    #[inline(always)]
     pub fn forward(
         &mut self,
         view: &View,

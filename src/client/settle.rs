@@ -25,7 +25,7 @@ struct Run {
 pub(super) struct Settlements(Option<Run>);
 
 impl Settlements {
-    #[inline]
+    #[inline(always)]
     pub fn add(
         &mut self,
         channel: ChannelId,
@@ -78,7 +78,7 @@ impl Channel {
     }
 
     /// Tells the queue, and frees what the delivery took up here.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, held: Held, verdict: Verdict, context: &mut Context) {
         let source = &mut self.sources[held.source as usize];
         self.settlements.add(self.id, source, &held, verdict, context);

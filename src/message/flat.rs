@@ -61,13 +61,13 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     /// The parts of bytes that [`write_message`] wrote.
-    #[inline]
+    #[inline(always)]
     pub fn of(flat: &'a [u8]) -> Self {
         Self::parse(flat).expect("a message's lengths are checked when it is made")
     }
 
     /// `None` if the bytes are shorter than their stated parts.
-    #[inline]
+    #[inline(always)]
     pub fn parse(flat: &'a [u8]) -> Option<Self> {
         let (&[exchange, key, flags, priority, a, b, c, d], rest) = flat.split_first_chunk()?;
         let (exchange, rest) = rest.split_at_checked(exchange.into())?;
@@ -91,7 +91,7 @@ impl<'a> View<'a> {
 }
 
 /// Appends the flat form. The body comes last, so a caller may go on appending to it.
-#[inline]
+#[inline(always)]
 pub fn write_message(out: &mut Vec<u8>, view: &View) {
     assert!(view.exchange.len() <= 255 && view.key.len() <= 255, "not a short string");
     out.reserve(view.flat_len());
@@ -148,12 +148,12 @@ impl Message {
         self.length as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn view(&self) -> View<'_> {
         View::of(self.as_bytes())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn body_len(&self) -> usize {
         self.view().body.len()
     }

@@ -46,7 +46,7 @@ pub struct Packer {
 
 impl Packer {
     /// Copies a message in.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, view: &View) -> Enclosed {
         let length = view.flat_len();
         if self.open.capacity() - self.open.len() < length {
@@ -59,7 +59,7 @@ impl Packer {
     }
 
     /// Encloses a message without copying it.
-    #[inline]
+    #[inline(always)]
     pub fn share(&mut self, message: &Message) -> Enclosed {
         let known = self.shared.iter().flatten().find(|(block, _)| block.is_same(&message.block));
         let block = known.map(|&(_, index)| index).unwrap_or_else(|| self.add_shared(&message.block));

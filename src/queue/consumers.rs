@@ -249,7 +249,7 @@ impl Consumers {
     }
 
     /// The consumer whose turn it is. It stays so until it is served or set aside.
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self, queue: QueueId, links: &mut Links) -> Option<ConsumerSlot> {
         loop {
             let rank = *self.ready.peek()?;
@@ -274,14 +274,17 @@ impl Consumers {
     }
 
     /// The consumer from `next` was sent a message, and goes to the back.
-    #[inline]
+    #[inline(always)]
     pub fn served(&mut self, slot: ConsumerSlot) {
         let consumer = &mut self.all[slot as usize];
         consumer.unacknowledged += 1;
         consumer.grant = consumer.grant.saturating_sub(1);
+        if self.all.len() == 1 {
+            return;
+        }
         self.turns += 1;
-        consumer.rank.turn = Reverse(self.turns);
-        *self.ready.peek_mut().expect("`next` left it on top") = consumer.rank;
+        self.all[slot as usize].rank.turn = Reverse(self.turns);
+        self.ready.peek_mut().expect("`next` left it on top").turn = Reverse(self.turns);
     }
 
     /// The consumer from `next` has asked for a grant. Of the `wanted` messages, as many as its channel may

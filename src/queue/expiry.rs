@@ -76,7 +76,7 @@ impl Queue {
         self.has_expirations || self.definition.settings.message_ttl_ms.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn deadline_of(&self, entry: &Entry) -> Option<u64> {
         let by_queue = self.definition.settings.message_ttl_ms.map(|ttl| after(entry.stamp_ms, ttl));
         if !self.has_expirations {
@@ -88,7 +88,7 @@ impl Queue {
             .min()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_expired(&self, entry: &Entry, now_ms: u64) -> bool {
         self.deadline_of(entry).is_some_and(|deadline| deadline <= now_ms)
     }

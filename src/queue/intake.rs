@@ -23,7 +23,7 @@ pub struct Intake {
 }
 
 impl Queue {
-    #[inline]
+    #[inline(always)]
     pub fn publish(
         &mut self,
         origin: Origin,

@@ -73,7 +73,7 @@ impl Post {
     }
 
     /// The outbox for `shard`, ready for commands from `origin`.
-    #[inline]
+    #[inline(always)]
     pub fn from(&mut self, origin: Origin, shard: u16) -> &mut Outbox {
         if self.outboxes[usize::from(shard)].from != Some(origin) {
             let outbox = self.fill(shard);
@@ -84,7 +84,7 @@ impl Post {
     }
 
     /// The outbox for the shard of `origin`, ready for events to it.
-    #[inline]
+    #[inline(always)]
     pub fn to(&mut self, origin: Origin) -> &mut Outbox {
         let shard = match origin {
             Origin::Channel(channel) => channel.connection.shard,

@@ -131,7 +131,7 @@ impl Store {
     }
 
     /// Gives the message's position.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, lane: Lane, message: &Message, stamp_ms: u64, durable: bool) -> u64 {
         let log = &self.lanes[lane];
         let position = log.end;
@@ -144,7 +144,7 @@ impl Store {
         position
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn keep(&mut self, lane: Lane, slot: Slot) {
         let log = &mut self.lanes[lane];
         log.end = slot.position + 1;
@@ -189,7 +189,7 @@ impl Store {
     }
 
     /// As [`Store::front`], and moves the cursor past it.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, lane: Lane) -> Read {
         let log = &mut self.lanes[lane];
         if log.next < log.shelf_end {

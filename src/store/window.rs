@@ -32,7 +32,7 @@ impl Slot {
         self.message.as_ref().expect("the slot is live")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn entry(&self) -> Entry {
         let Self { position, stamp_ms, .. } = *self;
         Entry { position, stamp_ms, durable: self.is_durable(), message: self.message().clone() }
@@ -73,7 +73,7 @@ impl Window {
         self.bytes
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, slot: Slot, usage: &mut Usage) {
         let cost = slot.cost();
         self.live += 1;
@@ -93,7 +93,7 @@ impl Window {
     }
 
     /// The index of the first slot at or after a position.
-    #[inline]
+    #[inline(always)]
     fn index_from(&self, position: u64) -> usize {
         let Some(last) = self.slots.back() else { return 0 };
         let Some(behind) = last.position.checked_sub(position) else { return self.slots.len() };
@@ -105,7 +105,7 @@ impl Window {
         self.slots.partition_point(|slot| slot.position < position)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn first_from(&self, position: u64) -> Option<&Slot> {
         let mut index = self.index_from(position);
         loop {
