@@ -25,7 +25,7 @@ fn pass_batches(bencher: Bencher, settings: QueueSettings, consumers: u32) {
     let mut queue = Queue::new(definition.into(), Vec::new(), &mut context);
     for source in 0..consumers {
         let subscription = Subscription { source, ..Default::default() };
-        queue.operate(CHANNEL, Operation::Consume(Box::new(subscription)), &mut context);
+        queue.operate(CHANNEL, &Operation::Consume(Box::new(subscription)), &mut context);
     }
     let message = |priority| Message::new(&View { body: &[0; 256], priority, ..View::default() });
     let messages: Vec<_> = (0..7).map(message).collect();
@@ -39,7 +39,7 @@ fn pass_batches(bencher: Bencher, settings: QueueSettings, consumers: u32) {
             if let Event::Deliver { source, delivery } = event {
                 let (consumer, span) = (Some(source), Span::one(delivery.position, 256, false));
                 let ack = Operation::Settle { consumer, lane: delivery.lane, verdict: Verdict::Ack, span };
-                queue.operate(CHANNEL, ack, &mut context);
+                queue.operate(CHANNEL, &ack, &mut context);
             }
         }
         context.links.refill(

@@ -358,7 +358,6 @@ impl Connection {
     }
 
     /// Events for one of its channels, or for itself.
-    #[inline]
     pub fn handle_events(&mut self, to: ChannelId, events: &[Event], parcel: &Parcel, context: &mut Context) {
         let mut channel = self.channels.get_mut(&to.number).filter(|channel| channel.id == to);
         let mut handled = Ok(());

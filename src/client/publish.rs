@@ -39,16 +39,19 @@ pub(super) struct RouteCache {
     targets: Targets,
 }
 
-#[derive(Clone, Default)]
-pub(super) struct Targets {
-    /// Grouped by shard.
-    queues: Vec<(u16, QueueId)>,
-    reply: Option<ReplyAddress>,
+#[derive(Clone, Copy)]
+enum Target {
+    Queue(QueueId),
+    Reply(ReplyAddress),
 }
+
+/// Grouped by shard.
+#[derive(Clone, Default)]
+pub(super) struct Targets(Vec<(u16, Target)>);
 
 impl Targets {
     pub fn len(&self) -> usize {
-        self.queues.len() + usize::from(self.reply.is_some())
+        self.0.len()
     }
 }
 
@@ -191,14 +194,19 @@ impl RouteCache {
             }
         }
         context.topology.route(exchange.id, keys, properties, context.routes);
-        let queues = &mut self.targets.queues;
-        queues.clear();
-        queues.extend(context.routes.queues.iter().map(|&queue| (context.post.shard_of(queue), queue)));
-        if queues.len() > 1 && context.post.shard_count() > 1 {
-            queues.sort_unstable();
+        let targets = &mut self.targets.0;
+        targets.clear();
+        for &queue in &context.routes.queues {
+            targets.push((context.post.shard_of(queue), Target::Queue(queue)));
         }
-        self.targets.reply =
-            exchange.name.is_empty().then(|| ReplyAddress::parse(keys[0], session, context)).flatten();
+        if exchange.name.is_empty()
+            && let Some(address) = ReplyAddress::parse(keys[0], session, context)
+        {
+            targets.push((address.channel.connection.shard, Target::Reply(address)));
+        }
+        if targets.len() > 1 && context.post.shard_count() > 1 {
+            targets.sort_by_key(|&(shard, _)| shard);
+        }
         Ok(())
     }
 }
@@ -274,30 +282,26 @@ impl Channel {
         let targets = targets.unwrap_or(&self.route.targets);
         let sequence = self.confirms.as_ref().map(Confirms::next_sequence);
         let mut shards = 0;
-        let mut send = |shard, queues: &[(u16, QueueId)], reply: Option<ReplyAddress>| {
+        for group in targets.0.chunk_by(|one, next| one.0 == next.0) {
+            let shard = group[0].0;
             let outbox = context.post.from(Origin::Channel(self.id), shard);
             let message = match whole {
                 Some(whole) => outbox.packer.share(whole),
                 None => outbox.packer.write(view),
             };
-            for &(_, queue) in queues {
-                outbox.commands.push(Command::Publish { queue, message, durable: false });
-            }
-            if let Some(ReplyAddress { channel, serial }) = reply {
-                outbox.commands.push(Command::Reply { to: channel, serial, message });
+            for (_, target) in group {
+                match *target {
+                    Target::Queue(queue) => outbox.commands.push(Command::Publish { queue, message, durable: false }),
+                    Target::Reply(ReplyAddress { channel: to, serial }) => {
+                        outbox.commands.push(Command::Reply { to, serial, message });
+                    }
+                }
             }
             if let Some(sequence) = sequence {
                 outbox.commands.push(Command::Confirm { sequence });
             }
-            let charge = message.flat_len() + MESSAGE_CHARGE * queues.len().max(1);
-            session.flow.published(self.id, shard, charge, context.post);
+            session.flow.published(self.id, shard, view.flat_len() + MESSAGE_CHARGE * group.len(), context.post);
             shards += 1;
-        };
-        for group in targets.queues.chunk_by(|one, next| one.0 == next.0) {
-            send(group[0].0, group, None);
-        }
-        if let Some(reply) = targets.reply {
-            send(reply.channel.connection.shard, &[], Some(reply));
         }
         if let Some(confirms) = &mut self.confirms {
             confirms.push(shards);

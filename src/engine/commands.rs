@@ -21,17 +21,17 @@ fn extend(last: Option<&mut Event>, sequence: u64, outcome: bool) -> bool {
 }
 
 impl Engine {
-    pub(super) fn execute(&mut self, commands: Vec<Command>, parcel: &Unpacked) {
-        let mut commands = commands.into_iter();
-        let Some(Command::From(mut origin)) = commands.next() else {
+    #[inline(never)]
+    pub(super) fn execute(&mut self, commands: &[Command], parcel: &Unpacked) {
+        let Some(&Command::From(mut origin)) = commands.first() else {
             unreachable!("commands start with their sender")
         };
         // What became of the publishes since the last confirm.
         let mut outcome = Intake::default();
         for command in commands {
-            match (command, origin) {
-                (Command::From(next), _) => (origin, outcome) = (next, Intake::default()),
-                (Command::Publish { queue, message, durable }, _) => {
+            match (command, &origin) {
+                (&Command::From(next), _) => (origin, outcome) = (next, Intake::default()),
+                (&Command::Publish { queue, message, durable }, _) => {
                     // A queue that was deleted meanwhile drops it, as if it had come a moment later.
                     let Some(hosted) = self.queues.get_mut(&queue) else { continue };
                     let queue = hosted.mark(&mut self.dirty);
@@ -40,16 +40,16 @@ impl Engine {
                     outcome.durable |= intake.durable;
                 }
                 (Command::Sync, _) => outcome.durable = true,
-                (Command::Confirm { sequence }, _) => self.confirm(origin, sequence, mem::take(&mut outcome)),
-                (Command::Reply { to, serial, message }, _) => {
+                (&Command::Confirm { sequence }, _) => self.confirm(origin, sequence, mem::take(&mut outcome)),
+                (&Command::Reply { to, serial, message }, _) => {
                     let outbox = self.shared.post.to(Origin::Channel(to));
                     let message = outbox.packer.share(&parcel.message(message));
                     outbox.events.push(Event::Reply { serial, message });
                 }
-                (Command::Queue(id, operation), Origin::Channel(channel)) => {
+                (&Command::Queue(id, ref operation), &Origin::Channel(channel)) => {
                     self.operate(channel, id, operation)
                 }
-                (command, Origin::Channel(channel)) => self.execute_for_connection(command, channel),
+                (command, &Origin::Channel(channel)) => self.execute_for_connection(command, channel),
                 (command, Origin::Queue(_)) => unreachable!("a queue only publishes, but sent {command:?}"),
             }
         }
@@ -78,7 +78,7 @@ impl Engine {
     }
 
     #[inline]
-    fn operate(&mut self, channel: ChannelId, id: QueueId, operation: Operation) {
+    fn operate(&mut self, channel: ChannelId, id: QueueId, operation: &Operation) {
         if operation.observes() {
             self.work(id);
         }
@@ -91,8 +91,8 @@ impl Engine {
         }
     }
 
-    fn execute_for_connection(&mut self, command: Command, channel: ChannelId) {
-        match command {
+    fn execute_for_connection(&mut self, command: &Command, channel: ChannelId) {
+        match *command {
             Command::Charge { bytes } if self.shared.store.is_congested() => {
                 self.awaiting_relief.push((Origin::Channel(channel), Event::PublishCredit { bytes }));
             }

@@ -222,7 +222,7 @@ impl Engine {
             }
         }
         if !commands.is_empty() {
-            self.execute(commands, &parcel.unpack());
+            self.execute(&commands, &parcel.unpack());
         }
         self.work_dirty();
         self.resume_stirred();

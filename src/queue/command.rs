@@ -149,7 +149,7 @@ pub struct Subscription {
 }
 
 /// How a consumer reads a stream.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reading {
     pub start: Start,
     /// Empty lets everything through.

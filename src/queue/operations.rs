@@ -28,13 +28,13 @@ impl Operation {
 
 impl Queue {
     #[inline]
-    pub fn operate(&mut self, channel: ChannelId, operation: Operation, context: &mut Context) {
+    pub fn operate(&mut self, channel: ChannelId, operation: &Operation, context: &mut Context) {
         if self.condemned
             && let Some(gone @ Event::Answer(_)) = operation.answer_when_gone()
         {
             return context.post.tell(channel, gone);
         }
-        let answer = match operation {
+        let answer = match *operation {
             Operation::Settle { consumer, lane, verdict, span } => {
                 if let Some(slot) = consumer {
                     self.consumers.settled(slot, span.count);
@@ -55,7 +55,7 @@ impl Queue {
             }
             Operation::Purge => return self.answer_purge(channel, context),
             Operation::Condemn { if_unused, if_empty } => self.condemn(if_unused, if_empty, context),
-            Operation::Consume(subscription) => self.consume(channel, *subscription, context),
+            Operation::Consume(ref subscription) => self.consume(channel, subscription, context),
             Operation::Pace { consumer, pace } => return self.consumers.set_pace(consumer, pace),
             Operation::Grant { consumer, source, count } => {
                 // The wait for a prompt answer does not count against a message's lifetime.
@@ -108,7 +108,7 @@ impl Queue {
         self.counts()
     }
 
-    fn consume(&mut self, channel: ChannelId, subscription: Subscription, context: &mut Context) -> Answer {
+    fn consume(&mut self, channel: ChannelId, subscription: &Subscription, context: &mut Context) -> Answer {
         if !self.consumers.admits(subscription.exclusive) {
             return self.refusal(Refusal::access, "in exclusive use", context);
         }
@@ -118,9 +118,9 @@ impl Queue {
             (true, QueueKind::Quorum) => Sharing::SingleHighest,
             (true, _) => Sharing::Single,
         };
-        let slot = self.consumers.add(channel, &subscription, link, sharing);
-        if let (Some(stream), Some(reading)) = (&self.stream, subscription.reading) {
-            self.consumers.get(slot).reader = Some(Box::new(Reader::new(reading, stream, &context.store)));
+        let slot = self.consumers.add(channel, subscription, link, sharing);
+        if let (Some(stream), Some(reading)) = (&self.stream, &subscription.reading) {
+            self.consumers.get(slot).reader = Some(Box::new(Reader::new(reading.clone(), stream, &context.store)));
         }
         Answer::Consuming(slot)
     }

@@ -50,7 +50,7 @@ impl Bench {
     }
 
     fn operate(&mut self, operation: Operation) {
-        self.queue.operate(CHANNEL, operation, &mut self.context);
+        self.queue.operate(CHANNEL, &operation, &mut self.context);
     }
 
     fn consume(&mut self, source: SourceSlot, prefetch: u16, priority: i64) {
