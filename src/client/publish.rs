@@ -7,7 +7,7 @@ use super::channel::Channel;
 use super::confirms::Confirms;
 use super::reply_to::{self, ReplyAddress};
 use super::session::Session;
-use crate::amqp::{self, Method, Properties, Refusal, ReplyCode, Value};
+use crate::amqp::{self, Method, Properties, Refusal, ReplyCode, Table, Value};
 use crate::message::{Flags, Message, QueueId, View};
 use crate::queue::{Command, MESSAGE_CHARGE, Origin, parse_expiration};
 use crate::topology::{Access, ExchangeId, Resource, limits};
@@ -56,7 +56,7 @@ impl Targets {
 }
 
 /// The view with what the queues need to know of its properties.
-#[inline]
+#[inline(always)]
 pub(super) fn marked<'a>(view: View<'a>, properties: &Properties) -> View<'a> {
     let flags = Flags::NONE
         .with(Flags::PERSISTENT, properties.is_persistent())
@@ -86,10 +86,9 @@ fn check_properties(properties: &Properties, session: &Session, context: &Contex
 }
 
 /// Whether `CC` or `BCC` add routing keys.
-#[inline]
-fn has_copies(properties: &Properties) -> Result<bool, Refusal> {
+fn has_copies(headers: Table) -> Result<bool, Refusal> {
     let mut count = 0;
-    for (name, value) in properties.headers.iter().flat_map(|headers| headers.iter()) {
+    for (name, value) in headers.iter() {
         match (name, value) {
             (b"CC" | b"BCC", Value::Array(keys)) => count += keys.iter().count(),
             (b"CC" | b"BCC", _) => {
@@ -159,7 +158,7 @@ impl RouteCache {
         session: &Session,
         context: &mut Context,
     ) -> Result<(), Refusal> {
-        let copies = has_copies(properties)?;
+        let copies = properties.headers.map_or(Ok(false), has_copies)?;
         if self.is_valid && !copies && same(&self.key, view.key) {
             return Ok(());
         }
@@ -291,7 +290,9 @@ impl Channel {
             };
             for (_, target) in group {
                 match *target {
-                    Target::Queue(queue) => outbox.commands.push(Command::Publish { queue, message, durable: false }),
+                    Target::Queue(queue) => {
+                        outbox.commands.push(Command::Publish { queue, message, durable: false })
+                    }
                     Target::Reply(ReplyAddress { channel: to, serial }) => {
                         outbox.commands.push(Command::Reply { to, serial, message });
                     }
@@ -300,7 +301,12 @@ impl Channel {
             if let Some(sequence) = sequence {
                 outbox.commands.push(Command::Confirm { sequence });
             }
-            session.flow.published(self.id, shard, view.flat_len() + MESSAGE_CHARGE * group.len(), context.post);
+            session.flow.published(
+                self.id,
+                shard,
+                view.flat_len() + MESSAGE_CHARGE * group.len(),
+                context.post,
+            );
             shards += 1;
         }
         if let Some(confirms) = &mut self.confirms {

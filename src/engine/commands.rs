@@ -40,7 +40,9 @@ impl Engine {
                     outcome.durable |= intake.durable;
                 }
                 (Command::Sync, _) => outcome.durable = true,
-                (&Command::Confirm { sequence }, _) => self.confirm(origin, sequence, mem::take(&mut outcome)),
+                (&Command::Confirm { sequence }, _) => {
+                    self.confirm(origin, sequence, mem::take(&mut outcome))
+                }
                 (&Command::Reply { to, serial, message }, _) => {
                     let outbox = self.shared.post.to(Origin::Channel(to));
                     let message = outbox.packer.share(&parcel.message(message));

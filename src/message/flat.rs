@@ -108,16 +108,26 @@ pub fn write_message(out: &mut Vec<u8>, view: &View) {
 #[derive(Clone, Debug)]
 pub struct Message {
     pub(super) block: Block,
-    pub(super) offset: u32,
-    pub(super) length: u32,
+    /// Its offset, and above that its length. As one word it is copied without stalling on two stores.
+    place: u64,
 }
 
 impl Message {
+    #[inline(always)]
+    pub(super) fn at(block: &Block, offset: u32, length: u32) -> Self {
+        Self { block: block.clone(), place: u64::from(length) << 32 | u64::from(offset) }
+    }
+
+    #[inline(always)]
+    pub(super) fn offset(&self) -> u32 {
+        self.place as u32
+    }
+
     /// `None` unless that part of the block holds a flat message.
     #[inline]
     pub fn from_block(block: &Block, offset: usize, length: usize) -> Option<Self> {
         View::parse(block.bytes().get(offset..offset.checked_add(length)?)?)?;
-        Some(Self { block: block.clone(), offset: offset.try_into().ok()?, length: length.try_into().ok()? })
+        Some(Self::at(block, offset.try_into().ok()?, length.try_into().ok()?))
     }
 
     /// A message in a block of its own.
@@ -140,12 +150,12 @@ impl Message {
 
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
-        &self.block.bytes()[self.offset as usize..][..self.length as usize]
+        &self.block.bytes()[self.offset() as usize..][..self.flat_len()]
     }
 
     #[inline]
     pub fn flat_len(&self) -> usize {
-        self.length as usize
+        (self.place >> 32) as usize
     }
 
     #[inline(always)]
@@ -165,7 +175,7 @@ impl Message {
     /// Whether both are the very same bytes in memory, as the copies of a fanout are.
     #[inline]
     pub fn is_same(&self, other: &Self) -> bool {
-        self.offset == other.offset && self.block.is_same(&other.block)
+        self.place == other.place && self.block.is_same(&other.block)
     }
 }
 

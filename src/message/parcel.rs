@@ -63,7 +63,7 @@ impl Packer {
     pub fn share(&mut self, message: &Message) -> Enclosed {
         let known = self.shared.iter().flatten().find(|(block, _)| block.is_same(&message.block));
         let block = known.map(|&(_, index)| index).unwrap_or_else(|| self.add_shared(&message.block));
-        Enclosed { block, offset: message.offset, length: message.length }
+        Enclosed { block, offset: message.offset(), length: message.flat_len() as u32 }
     }
 
     fn add_shared(&mut self, block: &Block) -> u32 {
@@ -123,8 +123,7 @@ pub struct Unpacked(Vec<Block>);
 impl Unpacked {
     #[inline]
     pub fn message(&self, enclosed: Enclosed) -> Message {
-        let block = self.0[enclosed.block as usize].clone();
-        Message { block, offset: enclosed.offset, length: enclosed.length }
+        Message::at(&self.0[enclosed.block as usize], enclosed.offset, enclosed.length)
     }
 }
 

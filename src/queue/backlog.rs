@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use crate::message::{Message, QueueId, Span};
-use crate::store::{Entry, Lane, LaneKey, Read, Store, Tally};
+use crate::store::{Entry, Lane, LaneKey, Lent, Read, Store, Tally};
 
 /// How many high-priority messages a quorum queue delivers for each normal one.
 const QUORUM_HIGH_SHARE: u8 = 2;
@@ -16,6 +16,15 @@ pub(super) struct Taken {
     pub lane: u8,
     pub entry: Entry,
     pub redelivered: bool,
+}
+
+/// All that a delivery needs to know.
+#[derive(Clone, Copy)]
+pub(super) struct Handout<'a> {
+    pub lane: u8,
+    pub lent: Lent<'a>,
+    pub redelivered: bool,
+    pub returns: u32,
 }
 
 pub(super) enum Next {
@@ -172,6 +181,25 @@ impl Backlog {
             _ => None,
         };
         [true, false].into_iter().find_map(stamp).unwrap_or(u64::MAX)
+    }
+
+    /// [`Backlog::take`] for the usual case, without a handle of its own: the next message is in memory, has
+    /// never been out, and `is_wanted`.
+    #[inline(always)]
+    pub fn lend<'a>(
+        &mut self,
+        weighted: bool,
+        is_wanted: impl FnOnce(&Lent) -> bool,
+        store: &'a mut Store,
+    ) -> Option<Handout<'a>> {
+        let level = self.levels.get(self.top)?.as_ref()?;
+        if !level.returned.is_empty() || !level.withheld.is_empty() || weighted && self.top > 0 {
+            return None;
+        }
+        let lent =
+            store.lend(level.lane, |lent| lent.position >= level.delivered_before && is_wanted(lent))?;
+        self.ready -= Tally { count: 1, body_bytes: lent.body_bytes.into() };
+        Some(Handout { lane: self.top as u8, lent, redelivered: false, returns: 0 })
     }
 
     /// `weighted` gives the lowest level a share even while higher ones have messages that came later.

@@ -1,11 +1,11 @@
 //! Hands ready messages to consumers and to `basic.get`.
 
-use super::backlog::{Next, Taken, span_of};
+use super::backlog::{Handout, Next, Taken, span_of};
 use super::consumers::MAX_UNACKNOWLEDGED;
 use super::death::Reason;
-use super::{Answer, ConsumerSlot, Context, Delivery, Event, Origin, Queue};
+use super::{Answer, ConsumerSlot, Context, Delivery, Event, Links, Origin, Post, Queue};
 use crate::message::Packer;
-use crate::store::Tally;
+use crate::store::{Lent, Tally};
 use crate::topology::QueueKind;
 
 impl Queue {
@@ -29,8 +29,20 @@ impl Queue {
             if self.consumers.reserved() > 0 && self.consumers.get(slot).grant == 0 {
                 return;
             }
-            let Next::Ready(taken) = self.take_deliverable(as_of_ms, context) else { return };
-            self.deliver(slot, &taken, context);
+            let Context { store, links, post, .. } = context;
+            let (lifetimes, weighted) = (self.lifetimes(), self.definition.kind == QueueKind::Quorum);
+            let is_alive =
+                |lent: &Lent| lifetimes.end(lent.stamp_ms, lent.message).is_none_or(|end| end > as_of_ms);
+            if self.steps > 0
+                && let Some(handout) = self.backlog.lend(weighted, is_alive, store)
+            {
+                self.steps -= 1;
+                self.deliver(slot, handout, links, post);
+            } else if let Next::Ready(taken) = self.take_deliverable(as_of_ms, context) {
+                self.deliver(slot, self.handout_of(&taken), &mut context.links, &mut context.post);
+            } else {
+                return;
+            }
         }
     }
 
@@ -82,33 +94,38 @@ impl Queue {
         Next::Pending
     }
 
+    pub(super) fn handout_of<'a>(&self, taken: &'a Taken) -> Handout<'a> {
+        let Taken { lane, ref entry, redelivered } = *taken;
+        let returns = self.retries.as_ref().and_then(|retries| retries.counts.get(lane, entry.position));
+        Handout { lane, lent: entry.lend(), redelivered, returns: returns.map_or(0, |returns| returns.count) }
+    }
+
     /// Sends a message to the consumer whose turn it is.
-    #[inline]
-    pub(super) fn deliver(&mut self, slot: ConsumerSlot, taken: &Taken, context: &mut Context) {
+    #[inline(always)]
+    pub(super) fn deliver(
+        &mut self,
+        slot: ConsumerSlot,
+        handout: Handout,
+        links: &mut Links,
+        post: &mut Post,
+    ) {
         let consumer = self.consumers.get(slot);
         let source = consumer.source;
-        context.links.charge(consumer.link, taken.entry.message.flat_len());
-        let outbox = context.post.to(Origin::Channel(consumer.channel));
-        let delivery = self.hand_out(taken, &mut outbox.packer);
+        links.charge(consumer.link, handout.lent.message.flat_len());
+        let outbox = post.to(Origin::Channel(consumer.channel));
+        let delivery = self.hand_out(handout, &mut outbox.packer);
         outbox.events.push(Event::Deliver { source, delivery });
         self.consumers.served(slot);
     }
 
-    #[inline]
-    fn hand_out(&mut self, taken: &Taken, packer: &mut Packer) -> Delivery {
-        let Taken { lane, ref entry, redelivered } = *taken;
+    #[inline(always)]
+    fn hand_out(&mut self, handout: Handout, packer: &mut Packer) -> Delivery {
+        let Handout { lane, lent: Lent { position, durable, body_bytes, message, .. }, redelivered, returns } =
+            handout;
         self.counters.delivered += 1;
         self.counters.redelivered += u64::from(redelivered);
-        self.unacknowledged += Tally { count: 1, body_bytes: entry.message.body_len() as u64 };
-        let returns = self.retries.as_ref().and_then(|retries| retries.counts.get(lane, entry.position));
-        Delivery {
-            message: packer.share(&entry.message),
-            position: entry.position,
-            returns: returns.map_or(0, |returns| returns.count),
-            lane,
-            durable: entry.durable,
-            redelivered,
-        }
+        self.unacknowledged += Tally { count: 1, body_bytes: body_bytes.into() };
+        Delivery { message: packer.share(message), position, returns, lane, durable, redelivered }
     }
 
     pub(super) fn serve_getters(&mut self, context: &mut Context) {
@@ -121,8 +138,10 @@ impl Queue {
             let answer = match next {
                 Next::Ready(taken) => {
                     self.counters.got += 1;
-                    let delivery =
-                        self.hand_out(&taken, &mut context.post.to(Origin::Channel(channel)).packer);
+                    let delivery = self.hand_out(
+                        self.handout_of(&taken),
+                        &mut context.post.to(Origin::Channel(channel)).packer,
+                    );
                     Answer::Got {
                         delivery,
                         remaining: self.backlog.ready().count.try_into().unwrap_or(u32::MAX),

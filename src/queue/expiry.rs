@@ -65,6 +65,25 @@ pub(super) fn own_deadline(kind: QueueKind, view: &View, stamp_ms: u64) -> Optio
     Some(after(stamp_ms, lifetime_ms))
 }
 
+/// What ends the wait of a queue's messages.
+#[derive(Clone, Copy)]
+pub(super) struct Lifetimes {
+    ttl_ms: Option<u64>,
+    /// The queue's kind, if its messages may carry deadlines of their own.
+    own: Option<QueueKind>,
+}
+
+impl Lifetimes {
+    #[inline(always)]
+    pub fn end(self, stamp_ms: u64, message: &Message) -> Option<u64> {
+        let by_queue = self.ttl_ms.map(|ttl_ms| after(stamp_ms, ttl_ms));
+        match self.own.and_then(|kind| own_deadline(kind, &message.view(), stamp_ms)) {
+            Some(own) => Some(by_queue.map_or(own, |by_queue| by_queue.min(own))),
+            None => by_queue,
+        }
+    }
+}
+
 impl Queue {
     pub(super) fn deadlines(&mut self) -> &mut Deadlines {
         let (id, stored) = (self.id(), self.definition.is_stored());
@@ -76,19 +95,16 @@ impl Queue {
         self.has_expirations || self.definition.settings.message_ttl_ms.is_some()
     }
 
-    #[inline(always)]
-    pub(super) fn deadline_of(&self, entry: &Entry) -> Option<u64> {
-        let by_queue = self.definition.settings.message_ttl_ms.map(|ttl| after(entry.stamp_ms, ttl));
-        if !self.has_expirations {
-            return by_queue;
-        }
-        by_queue
-            .into_iter()
-            .chain(own_deadline(self.definition.kind, &entry.message.view(), entry.stamp_ms))
-            .min()
+    #[inline]
+    pub(super) fn lifetimes(&self) -> Lifetimes {
+        let own = self.has_expirations.then_some(self.definition.kind);
+        Lifetimes { ttl_ms: self.definition.settings.message_ttl_ms, own }
     }
 
-    #[inline(always)]
+    pub(super) fn deadline_of(&self, entry: &Entry) -> Option<u64> {
+        self.lifetimes().end(entry.stamp_ms, &entry.message)
+    }
+
     pub(super) fn has_expired(&self, entry: &Entry, now_ms: u64) -> bool {
         self.deadline_of(entry).is_some_and(|deadline| deadline <= now_ms)
     }

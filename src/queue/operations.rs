@@ -120,7 +120,8 @@ impl Queue {
         };
         let slot = self.consumers.add(channel, subscription, link, sharing);
         if let (Some(stream), Some(reading)) = (&self.stream, &subscription.reading) {
-            self.consumers.get(slot).reader = Some(Box::new(Reader::new(reading.clone(), stream, &context.store)));
+            self.consumers.get(slot).reader =
+                Some(Box::new(Reader::new(reading.clone(), stream, &context.store)));
         }
         Answer::Consuming(slot)
     }

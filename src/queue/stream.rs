@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::backlog::{Next, Taken, span_of};
+use super::backlog::{Handout, Next, span_of};
 use super::{Context, Event, Origin, Queue, Reading, Start};
 use crate::amqp::Properties;
 use crate::message::Message;
@@ -99,7 +99,8 @@ impl Queue {
                 Read::Ready(entry) => {
                     reader.next = entry.position + 1;
                     if reader.wants(&entry.message) {
-                        self.deliver(slot, &Taken { lane: 0, entry, redelivered: false }, context);
+                        let handout = Handout { lane: 0, lent: entry.lend(), redelivered: false, returns: 0 };
+                        self.deliver(slot, handout, &mut context.links, &mut context.post);
                     }
                 }
                 waiting => {

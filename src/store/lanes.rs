@@ -8,7 +8,7 @@ use super::journal::fact::{Fact, Summary};
 use super::segment::OVERHEAD_BYTES;
 use super::shelf::Shelf;
 use super::window::{Slot, Window};
-use super::{Lane, LaneKey, Read, Store, Tally};
+use super::{Entry, Lane, LaneKey, Lent, Read, Store, Tally};
 use crate::message::{Message, Span};
 
 pub(super) const DURABLE: usize = 1;
@@ -189,20 +189,33 @@ impl Store {
     }
 
     /// As [`Store::front`], and moves the cursor past it.
-    #[inline(always)]
     pub fn take(&mut self, lane: Lane) -> Read {
-        let log = &mut self.lanes[lane];
-        if log.next < log.shelf_end {
+        if self.lanes[lane].next < self.lanes[lane].shelf_end {
             return self.take_shelved(lane);
         }
-        let Some(slot) = log.window.first_from(log.next) else {
-            log.next = log.end;
-            return Read::End;
-        };
-        let entry = slot.entry();
-        log.pass(entry.position, entry.durable, slot.body_bytes);
+        if let Some(Lent { position, stamp_ms, durable, message, .. }) = self.lend(lane, |_| true) {
+            return Read::Ready(Entry { position, stamp_ms, durable, message: message.clone() });
+        }
+        let log = &mut self.lanes[lane];
+        log.next = log.end;
+        Read::End
+    }
+
+    /// As [`Store::take`], but only if the message is in the window and `is_wanted`.
+    #[inline(always)]
+    pub fn lend(&mut self, lane: Lane, is_wanted: impl FnOnce(&Lent) -> bool) -> Option<Lent<'_>> {
+        let log = &mut self.lanes[lane];
+        let slot = log.window.first_from(log.next).filter(|_| log.next >= log.shelf_end)?;
+        let (position, stamp_ms, body_bytes) = (slot.position, slot.stamp_ms, slot.body_bytes);
+        let lent =
+            Lent { position, stamp_ms, durable: slot.is_durable(), body_bytes, message: slot.message() };
+        if !is_wanted(&lent) {
+            return None;
+        }
+        (log.cursor, log.next) = (position + 1, position + 1);
+        log.ahead[usize::from(lent.durable)] -= Tally::one(body_bytes);
         self.memory.was_taken_from = true;
-        Read::Ready(entry)
+        Some(lent)
     }
 
     fn take_shelved(&mut self, lane: Lane) -> Read {
@@ -265,7 +278,8 @@ impl Store {
     #[inline]
     pub fn first_live(&self, lane: Lane, from: u64) -> Option<u64> {
         let log = &self.lanes[lane];
-        let shelved = log.shelf.as_ref().filter(|_| from < log.shelf_end).and_then(|shelf| shelf.first_from(from));
+        let shelved =
+            log.shelf.as_ref().filter(|_| from < log.shelf_end).and_then(|shelf| shelf.first_from(from));
         shelved.or_else(|| Some(log.window.first_from(from)?.position))
     }
 

@@ -40,7 +40,7 @@ pub use folder::DataFolder;
 pub use job::{Completion, GroupWrite, Job, JobKind};
 pub use options::Options;
 pub use recovery::{Recovered, open};
-pub use types::{Entry, Lane, LaneKey, Read, Tally};
+pub use types::{Entry, Lane, LaneKey, Lent, Read, Tally};
 
 use crate::message::Message;
 

@@ -27,6 +27,23 @@ pub struct Entry {
     pub message: Message,
 }
 
+impl Entry {
+    pub fn lend(&self) -> Lent<'_> {
+        let Self { position, stamp_ms, durable, ref message } = *self;
+        Lent { position, stamp_ms, durable, body_bytes: message.body_len() as u32, message }
+    }
+}
+
+/// An entry that stays where it is.
+#[derive(Clone, Copy, Debug)]
+pub struct Lent<'a> {
+    pub position: u64,
+    pub stamp_ms: u64,
+    pub durable: bool,
+    pub body_bytes: u32,
+    pub message: &'a Message,
+}
+
 #[derive(Clone, Debug)]
 pub enum Read {
     Ready(Entry),

@@ -169,15 +169,10 @@ impl Window {
                 self.live -= 1;
                 slot.message = None;
             }
-            if index == 0 {
-                self.slots.pop_front();
-            } else {
-                index += 1;
-            }
+            index += 1;
         }
-        while self.slots.front().is_some_and(|slot| slot.message.is_none()) {
-            self.slots.pop_front();
-        }
+        let settled = self.slots.iter().take_while(|slot| slot.message.is_none()).count();
+        self.slots.drain(..settled);
         if self.slots.len() > 2 * self.live + SPARE_SLOTS {
             self.slots.retain(|slot| slot.message.is_some());
         }
