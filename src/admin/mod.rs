@@ -79,7 +79,7 @@ impl Admin {
         let State { control, shards, ledger, .. } = &*self.0;
         loop {
             control.traffic().await;
-            ledger.follow_activity(shards).await;
+            ledger.follow_activity(shards, control).await;
         }
     }
 }

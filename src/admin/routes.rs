@@ -182,6 +182,8 @@ pub static ROUTES: &[Route] = &[
     get("/api/vhosts/{vhost}", Administrator, wait!(vhosts::show)),
     put("/api/vhosts/{vhost}", Administrator, Change(vhosts::put)),
     delete("/api/vhosts/{vhost}", Administrator, Change(vhosts::delete)),
+    post("/api/vhosts/{vhost}/deletion/protection", Administrator, Change(|call, planner| vhosts::protect(call, planner, true))),
+    delete("/api/vhosts/{vhost}/deletion/protection", Administrator, Change(|call, planner| vhosts::protect(call, planner, false))),
     get("/api/vhost-limits", Observer, Read(vhosts::limits)),
     get("/api/vhost-limits/{vhost}", Observer, Read(vhosts::limits)),
     put("/api/vhost-limits/{vhost}/{limit}", Administrator, Change(vhosts::put_limit)),

@@ -13,10 +13,11 @@ use tokio::sync::{Mutex, MutexGuard};
 use super::error::ApiResult;
 use super::shards::Shards;
 use crate::client::ClientCounters;
+use crate::control::Handle;
 use crate::engine::Report;
 use crate::message::QueueId;
 use crate::queue::{Counters, Depth, Loss};
-use crate::topology::{QueueKind, VhostId};
+use crate::topology::{QueueKind, Topology, VhostId};
 
 const RATE_PERIOD: Duration = Duration::from_secs(5);
 const QUEUES_PER_QUESTION: usize = 1024;
@@ -205,6 +206,8 @@ pub struct Statistics {
     marks: HashMap<Subject, Option<Arc<Counts>>>,
     /// From the last period, for the subjects that changed in it.
     rates: HashMap<Subject, Arc<Rates>>,
+    /// When deleted vhosts were last looked for.
+    access_version: u64,
     /// By shard.
     pub shards: Vec<ShardStatistics>,
 }
@@ -293,6 +296,15 @@ impl Statistics {
         self.marks.remove(&subject);
     }
 
+    fn forget_deleted_vhosts(&mut self, topology: &Topology) {
+        if std::mem::replace(&mut self.access_version, topology.access_version()) != topology.access_version()
+        {
+            self.counts.retain(
+                |subject, _| !matches!(subject, Subject::Vhost(id) if topology.vhost_by_id(*id).is_none()),
+            );
+        }
+    }
+
     /// Returns whether anything moved in the period.
     fn end_period(&mut self, length: Duration) -> bool {
         let rates = std::mem::take(&mut self.marks).into_iter().map(|(subject, mark)| {
@@ -320,11 +332,12 @@ impl Ledger {
     }
 
     /// Works out rates, period after period, until one passes in which nothing moves.
-    pub async fn follow_activity(&self, shards: &Shards) {
+    pub async fn follow_activity(&self, shards: &Shards, control: &Handle) {
         let mut start = Instant::now();
         loop {
             tokio::time::sleep(RATE_PERIOD).await;
             let Ok(mut statistics) = self.current(shards).await else { continue };
+            statistics.forget_deleted_vhosts(&*control.topology().await);
             if !statistics.end_period(std::mem::replace(&mut start, Instant::now()).elapsed()) {
                 return;
             }

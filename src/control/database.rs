@@ -32,17 +32,21 @@ struct Header {
 
 type Writes = Vec<(Vec<u8>, Option<Record>)>;
 
+#[derive(Default)]
 pub struct Database {
     path: PathBuf,
     /// redb must be reopened after a failed write.
     open: Option<redb::Database>,
     header: Header,
+    /// Makes commits fail.
+    #[cfg(test)]
+    pub fault: std::sync::Arc<std::sync::Mutex<Option<ErrorKind>>>,
 }
 
 impl Database {
     /// Opens or creates it, and loads all that it holds into `planner`.
     pub fn open(path: &Path, planner: &mut Planner) -> Result<Self, ControlError> {
-        let database = Self { path: path.into(), open: None, header: Header::default() };
+        let database = Self { path: path.into(), ..Self::default() };
         let (open, header) = database.connect()?;
         if header.commits > 0 {
             database.load(&open, planner)?;
@@ -53,7 +57,7 @@ impl Database {
 
     /// Verifies every page of a copy in memory, so that the file is not repaired, and loads it into `planner`.
     pub fn verify(path: &Path, planner: &mut Planner) -> Result<(), ControlError> {
-        let database = Self { path: path.into(), open: None, header: Header::default() };
+        let database = Self { path: path.into(), ..Self::default() };
         let open_copy = || -> Result<_, redb::Error> {
             let (bytes, copy) = (std::fs::read(path)?, InMemoryBackend::new());
             copy.set_len(bytes.len() as u64)?;
@@ -105,6 +109,10 @@ impl Database {
                 _ => return Err(self.unreadable("a change that was refused for lack of space took effect")),
             },
         };
+        #[cfg(test)]
+        if let Some(kind) = *self.fault.lock().unwrap() {
+            return Err(self.failed(std::io::Error::from(kind).into()));
+        }
         header.commits += 1;
         write(&open, &writes, header).map_err(|cause| self.failed(cause))?;
         (self.open, self.header) = (Some(open), header);
@@ -115,7 +123,10 @@ impl Database {
         let attempt = || -> Result<_, redb::Error> {
             // redb would create it readable by all, and it holds password hashes.
             OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&self.path)?;
-            let open = redb::Builder::new().set_cache_size(CACHE_BYTES).create(&self.path)?;
+            // A record lost to damage would be a queue whose messages are dropped. We read all pages anyway.
+            let mut options = redb::Builder::new();
+            let open =
+                options.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).create(&self.path)?;
             let row = match open.begin_read()?.open_table(HEADER) {
                 Err(TableError::TableDoesNotExist(_)) => None,
                 table => table?.get(())?.map(|row| row.value()),
@@ -163,8 +174,8 @@ impl Database {
 
 fn write(open: &redb::Database, writes: &Writes, header: Header) -> Result<(), redb::Error> {
     let mut transaction = open.begin_write()?;
-    // Otherwise the first start after a kill walks the whole file.
-    transaction.set_quick_repair(true);
+    // With one phase, damage to the last commit would pass for a torn write and be rolled back in silence.
+    transaction.set_two_phase_commit(true);
     let row = (FORMAT, header.commits, header.id_limit, header.clock_offset_ms);
     transaction.open_table(HEADER)?.insert((), row)?;
     let mut records = transaction.open_table(RECORDS)?;

@@ -26,6 +26,7 @@ pub enum Record {
         default_queue_kind: Option<String>,
         max_connections: Option<u32>,
         max_queues: Option<u32>,
+        protected_from_deletion: bool,
     },
     User {
         name: Arc<str>,
@@ -133,6 +134,7 @@ impl Record {
                 default_queue_kind: vhost.default_queue_kind.map(|kind| kind.name().into()),
                 max_connections: vhost.max_connections,
                 max_queues: vhost.max_queues,
+                protected_from_deletion: vhost.protected_from_deletion,
             },
             Change::PutUser(user) => Self::User {
                 name: user.name.clone(),
@@ -204,7 +206,16 @@ impl Record {
     /// The change that brings the object back. `None` if the record names something unknown.
     pub fn into_change(self, topology: &Topology) -> Option<Change> {
         Some(match self {
-            Self::Vhost { id, name, description, tags, default_queue_kind, max_connections, max_queues } => {
+            Self::Vhost {
+                id,
+                name,
+                description,
+                tags,
+                default_queue_kind,
+                max_connections,
+                max_queues,
+                protected_from_deletion,
+            } => {
                 let default_queue_kind = match default_queue_kind {
                     Some(name) => Some(QueueKind::from_name(&name)?),
                     None => None,
@@ -218,6 +229,7 @@ impl Record {
                     default_queue_kind,
                     max_connections,
                     max_queues,
+                    protected_from_deletion,
                 };
                 Change::PutVhost(Arc::new(vhost))
             }

@@ -1,4 +1,5 @@
-use std::sync::mpsc;
+use std::io::ErrorKind;
+use std::sync::{Mutex, mpsc};
 use std::task::{Wake, Waker};
 
 use futures_lite::future::block_on;
@@ -27,6 +28,7 @@ struct Bench {
     mailboxes: Mailboxes<Envelope>,
     bell: mpsc::Receiver<()>,
     vhost: VhostId,
+    fault: Arc<Mutex<Option<ErrorKind>>>,
 }
 
 fn open(folder: &Path) -> Control {
@@ -43,10 +45,10 @@ impl Bench {
     fn start(folder: &Path, limits: Limits) -> Self {
         let control = open(folder);
         let vhost = control.topology().vhost("/").unwrap().id;
-        let mailboxes = Mailboxes::new(2);
+        let (mailboxes, fault) = (Mailboxes::new(2), control.database.fault.clone());
         let (ring, bell) = mpsc::channel();
         mailboxes.attach(1, Waker::from(Arc::new(Bell(ring))));
-        Self { handle: control.start(mailboxes.clone(), limits).unwrap(), mailboxes, bell, vhost }
+        Self { handle: control.start(mailboxes.clone(), limits).unwrap(), mailboxes, bell, vhost, fault }
     }
 
     fn mail_until(&self, last: impl Fn(&Envelope) -> bool) -> Vec<Envelope> {
@@ -181,6 +183,57 @@ fn failed_work_changes_nothing() {
     assert!(block_on(bench.handle.change(work)).is_err());
     assert!(block_on(bench.handle.topology()).user("guest").is_some());
     assert_eq!(bench.ask(Request::ConnectionGone(CHANNEL.connection)).len(), 1);
+}
+
+#[test]
+fn a_full_disk_refuses_only_what_needs_it_and_clean_ups_are_tried_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let bench = Bench::start(folder.path(), no_alarms());
+    bench.ask(declare_queue(bench.vhost, "expiring", &[]));
+    let id = block_on(bench.handle.topology()).queue(bench.vhost, "expiring").unwrap().id;
+    *bench.fault.lock().unwrap() = Some(ErrorKind::StorageFull);
+    bench.handle.notify(Notice::Request(Request::DeleteQueue { id }, None));
+    assert!(matches!(
+        bench.ask(declare_queue(bench.vhost, "refused", &[]))[..],
+        [Envelope::Reply(_, Err(_))]
+    ));
+    assert!(matches!(
+        bench.ask(transient_queue(bench.vhost))[..],
+        [Envelope::Changes(_), Envelope::Reply(_, Ok(_))]
+    ));
+    *bench.fault.lock().unwrap() = None;
+    assert!(
+        matches!(&bench.mail_until(|_| true)[0], Envelope::Changes(changes) if changes[..] == [Change::DeleteQueue(id)])
+    );
+    assert_eq!(open(after_kill(folder.path()).path()).topology().queues().len(), 0);
+}
+
+#[test]
+fn a_failed_commit_is_never_announced_and_stops_the_broker() {
+    let folder = tempfile::tempdir().unwrap();
+    let bench = Bench::start(folder.path(), no_alarms());
+    *bench.fault.lock().unwrap() = Some(ErrorKind::Other);
+    bench.handle.notify(Notice::Request(declare_queue(bench.vhost, "lost", &[]), Some(CHANNEL)));
+    assert!(block_on(bench.handle.failed()).contains("topology.redb"));
+    assert!(block_on(bench.handle.change(|planner| planner.delete_user("guest"))).is_err());
+    bench.handle.stop();
+    assert!(bench.bell.try_recv().is_err());
+}
+
+#[test]
+fn a_damaged_record_stops_the_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let bench = Bench::start(folder.path(), no_alarms());
+    bench.ask(declare_queue(bench.vhost, "precious", &[]));
+    let killed = after_kill(folder.path());
+    bench.handle.stop();
+    for path in [&killed, &folder].map(|folder| folder.path().join("topology.redb")) {
+        let mut bytes = std::fs::read(&path).unwrap();
+        let place = bytes.windows(8).position(|window| window == b"precious").unwrap();
+        bytes[place] ^= 1;
+        std::fs::write(&path, bytes).unwrap();
+        assert!(Control::open(&path, 2, Defaults::default()).is_err());
+    }
 }
 
 #[test]

@@ -37,7 +37,7 @@ pub enum Resource<'a> {
 }
 
 impl Topology {
-    /// The refusal's text is for the log: it tells an unknown user from a wrong password to nobody.
+    /// The refusal's text is for the log, not for the client.
     pub fn authenticate(&self, user: &str, password: &[u8], loopback: bool) -> Result<Arc<str>, Refusal> {
         // An unknown user costs a hash too, so that timing does not reveal who exists.
         let nothing = PasswordHash::default();

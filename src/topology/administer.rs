@@ -53,6 +53,7 @@ pub struct VhostDetails {
     pub default_queue_kind: Option<QueueKind>,
     pub max_connections: Option<Option<u32>>,
     pub max_queues: Option<Option<u32>>,
+    pub protected_from_deletion: Option<bool>,
 }
 
 impl Planner {
@@ -97,6 +98,7 @@ impl Planner {
             default_queue_kind: details.default_queue_kind.or(base.default_queue_kind),
             max_connections: details.max_connections.unwrap_or(base.max_connections),
             max_queues: details.max_queues.unwrap_or(base.max_queues),
+            protected_from_deletion: details.protected_from_deletion.unwrap_or(base.protected_from_deletion),
             ..base
         });
         if old.as_ref() != Some(&new) {
@@ -129,6 +131,12 @@ impl Planner {
     /// Deletes it with all that is in it.
     pub fn delete_vhost(&mut self, id: VhostId) -> Result<(), Refusal> {
         let vhost = self.topology().find_vhost(id)?;
+        if vhost.protected_from_deletion {
+            return Err(Refusal::precondition(format!(
+                "Refusing to delete virtual host '{}' because it is protected from deletion",
+                vhost.name
+            )));
+        }
         let mut queues: Vec<_> = vhost.queues.values().copied().collect();
         let mut exchanges: Vec<_> = vhost.exchanges.values().copied().collect();
         queues.sort_unstable();

@@ -42,6 +42,7 @@ pub struct VhostDefinition {
     pub default_queue_kind: Option<QueueKind>,
     pub max_connections: Option<u32>,
     pub max_queues: Option<u32>,
+    pub protected_from_deletion: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

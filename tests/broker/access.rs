@@ -83,8 +83,9 @@ const RULES: &[(&str, &str)] = &[
          PUT cluster-name vhosts/{vhost} vhost-limits/{vhost}/{limit} users/{user} user-limits/{user}/{limit}
          permissions/{vhost}/{user} topic-permissions/{vhost}/{user} operator-policies/{vhost}/{name}
          parameters/{component}/{vhost}/{name}
-         POST definitions definitions/{vhost} users/bulk-delete
-         DELETE connections/username/{user} vhost-limits/{vhost}/{limit} users/{user} user-limits/{user}/{limit}
+         POST definitions definitions/{vhost} users/bulk-delete vhosts/{vhost}/deletion/protection
+         DELETE vhosts/{vhost}/deletion/protection
+         connections/username/{user} vhost-limits/{vhost}/{limit} users/{user} user-limits/{user}/{limit}
          permissions/{vhost}/{user} topic-permissions/{vhost}/{user} topic-permissions/{vhost}/{user}/{exchange}
          operator-policies/{vhost}/{name} parameters/{component}/{vhost}/{name} vhosts/{vhost}",
     ),

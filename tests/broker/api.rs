@@ -148,6 +148,17 @@ fn policies_reach_live_queues_and_survive_a_kill() {
 }
 
 #[test]
+fn a_protected_vhost_cannot_be_deleted() {
+    let broker = Broker::start(1);
+    let file = json!({ "vhosts": [{ "name": "v", "metadata": { "protected_from_deletion": true } }] });
+    broker.api().expect(204, "POST /api/definitions", file);
+    let broker = broker.kill().start();
+    broker.api().expect(412, "DELETE /api/vhosts/v", "");
+    broker.api().expect(204, "DELETE /api/vhosts/v/deletion/protection", "");
+    broker.api().expect(204, "DELETE /api/vhosts/v", "");
+}
+
+#[test]
 fn consumers_are_shown_and_a_connection_is_closed_with_its_reason() {
     let broker = Broker::start(3);
     let api = broker.api();

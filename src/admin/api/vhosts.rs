@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::http::StatusCode;
 use serde_json::{Value, json};
 
 use crate::admin::NODE;
@@ -13,8 +14,11 @@ use crate::topology::{Planner, QueueKind, Topology, VhostDefinition, VhostDetail
 
 pub fn to_json(vhost: &VhostDefinition, topology: &Topology) -> Value {
     let kind = vhost.default_queue_kind.unwrap_or(topology.defaults().queue_kind);
-    let metadata =
+    let mut metadata =
         json!({ "description": vhost.description, "tags": vhost.tags, "default_queue_type": kind.name() });
+    if vhost.protected_from_deletion {
+        metadata["protected_from_deletion"] = true.into();
+    }
     merged(json!({ "name": vhost.name, "metadata": metadata }), metadata)
 }
 
@@ -56,6 +60,9 @@ pub fn store(
         default_queue_kind: kind
             .map(|kind| QueueKind::from_name(kind).ok_or_else(|| unknown(kind)))
             .transpose()?,
+        protected_from_deletion: fields
+            .flag("protected_from_deletion")?
+            .or(metadata.flag("protected_from_deletion")?),
         ..read_limits(&fields.object("limits")?)?
     };
     let new = planner.topology().vhost(name).is_none();
@@ -70,7 +77,7 @@ pub async fn show(call: Arc<Call>) -> ApiResult<Reply> {
     let statistics = call.state.ledger.current(&call.state.shards).await?;
     let topology = call.state.control.topology().await;
     let mut shown = call.observed_vhosts(&topology)?.into_iter().map(|vhost| {
-        let state = json!({ "tracing": false, "protected_from_deletion": false, "cluster_state": { NODE: "running" } });
+        let state = json!({ "tracing": false, "protected_from_deletion": vhost.protected_from_deletion, "cluster_state": { NODE: "running" } });
         merged(merged(to_json(vhost, &topology), state), statistics.vhost(vhost.id).to_json())
     });
     if call.optional("vhost").is_some() { Reply::found(shown.next()) } else { Reply::list(shown) }
@@ -83,7 +90,17 @@ pub fn put(call: &Call, planner: &mut Planner) -> ApiResult<Reply> {
 }
 
 pub fn delete(call: &Call, planner: &mut Planner) -> ApiResult<Reply> {
-    planner.delete_vhost(call.vhost(planner.topology())?.id)?;
+    let deleted = planner.delete_vhost(call.vhost(planner.topology())?.id);
+    deleted.map_err(|refusal| {
+        ApiError::new(StatusCode::PRECONDITION_FAILED, "precondition_failed", refusal.text)
+    })?;
+    DONE
+}
+
+pub fn protect(call: &Call, planner: &mut Planner, protected: bool) -> ApiResult<Reply> {
+    call.vhost(planner.topology())?;
+    let details = VhostDetails { protected_from_deletion: Some(protected), ..VhostDetails::default() };
+    planner.put_vhost(call.segment("vhost"), details)?;
     DONE
 }
 
