@@ -117,5 +117,6 @@ fn main() {
     rig.pop(BURST, 0);
     rig.report("pop them", &mut began);
     rig.pop(PENDING, DAY_MS);
+    while rig.turn() {}
     rig.report("pop the 10M", &mut began);
 }

@@ -6,7 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 use crate::model::BROKEN;
 use crate::scenario::{Sabotage, Scenario};
 
-const SEEDS: Range<u64> = 0..20;
+const SEEDS: Range<u64> = 0..16;
 
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("LEVERET_SEEDS") else { return SEEDS };

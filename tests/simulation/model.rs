@@ -28,17 +28,27 @@ pub enum Queue {
     /// Behind the delayed exchange. It is often full.
     Later,
     Dead,
+    /// Where an operator moves dead letters.
+    Parked,
 }
 
 impl Queue {
-    pub const ALL: [Self; 9] = {
+    pub const ALL: [Self; 10] = {
         use Queue::*;
-        [Plain, Priority, Quorum, Ttl, Retry, Unique, Short, Later, Dead]
+        [Plain, Priority, Quorum, Ttl, Retry, Unique, Short, Later, Dead, Parked]
     };
 
     pub fn name(self) -> String {
         format!("{self:?}")
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Stop,
+    /// Some shards may have stopped cleanly.
+    FailedStop,
+    Crash,
 }
 
 /// A message's number and its home.
@@ -70,7 +80,7 @@ struct Fate {
     confirmed_ms: Option<u64>,
     /// It must still be delivered: it is confirmed, and was never acknowledged or purged.
     owed: bool,
-    released: bool,
+    let_go: bool,
     /// The most copies that may exist. A crash during a move adds one.
     copies: u32,
     /// Copies that a client holds.
@@ -82,6 +92,8 @@ struct Fate {
     must_be_flagged: bool,
     /// Published twice, so its place in the order is open.
     repeated: bool,
+    /// An operator may have moved or replayed it, so it can be anywhere.
+    moved: bool,
     /// The count of returns, and the end of the pause: as now, and as a crash must leave them.
     retry: (i64, u64),
     synced_retry: (i64, u64),
@@ -132,7 +144,7 @@ impl Model {
 
     pub fn confirmed(&mut self, key: Key, now_ms: u64) {
         let fate = self.fate(key);
-        fate.owed = !fate.released;
+        fate.owed = !fate.let_go;
         fate.confirmed_ms.get_or_insert(now_ms);
     }
 
@@ -148,7 +160,10 @@ impl Model {
         promise!(fate.held < fate.copies, key, fate, "is delivered once too often");
         promise!(now_ms >= fate.sent_ms + fate.message.delay_ms, key, fate, "is released early");
         fate.held += 1;
-        if from == Queue::Dead {
+        if fate.moved {
+            return key;
+        }
+        if matches!(from, Queue::Dead | Queue::Parked) {
             let had_cause = match delivery.text("x-first-death-reason") {
                 Some("rejected") => fate.discarded,
                 Some("expired") => fate.may_have_expired(home, now_ms),
@@ -180,7 +195,7 @@ impl Model {
 
     pub fn acknowledged(&mut self, key: Key) {
         let fate = self.fate(key);
-        (fate.owed, fate.released) = (false, true);
+        (fate.owed, fate.let_go) = (false, true);
         fate.held -= 1;
         fate.copies -= 1;
         fate.recent_acks += 1;
@@ -205,11 +220,31 @@ impl Model {
         for (_, fate) in self.fates.iter_mut().filter(|((_, home), _)| *home == queue) {
             let may_have_died = fate.may_have_died(queue, now_ms);
             if fate.held == 0 || may_have_died {
-                (fate.owed, fate.released) = (false, true);
+                (fate.owed, fate.let_go) = (false, true);
             }
             if done && fate.held == 0 && !may_have_died {
                 fate.copies = 0;
             }
+        }
+    }
+
+    pub fn pending_delays(&self, now_ms: u64) -> Vec<Key> {
+        let is_pending = |fate: &Fate| fate.owed && now_ms < fate.sent_ms + fate.message.delay_ms;
+        self.fates.iter().filter(|(_, fate)| is_pending(fate)).map(|(&key, _)| key).collect()
+    }
+
+    pub fn cancelled(&mut self, key: Key, done: bool) {
+        let fate = self.fate(key);
+        (fate.owed, fate.copies) = (false, u32::from(!done));
+    }
+
+    pub fn released(&mut self, key: Key) {
+        self.fate(key).message.delay_ms = 0;
+    }
+
+    pub fn dead_letters_moved(&mut self, now_ms: u64) {
+        for (&(_, home), fate) in &mut self.fates {
+            fate.moved |= fate.may_have_died(home, now_ms);
         }
     }
 
@@ -220,7 +255,8 @@ impl Model {
         }
     }
 
-    pub fn restarted(&mut self, crashed: bool, now_ms: u64) {
+    pub fn restarted(&mut self, ending: Ending, now_ms: u64) {
+        let crashed = ending != Ending::Stop;
         self.last_seen.clear();
         if !crashed {
             self.checkpoint();
@@ -231,12 +267,14 @@ impl Model {
                 _ => fate.may_have_died(home, now_ms),
             };
             fate.copies += std::mem::take(&mut fate.recent_acks);
-            fate.copies += u32::from(crashed && may_be_moving && fate.copies > 0);
+            if crashed && may_be_moving && fate.copies > 0 {
+                fate.copies = if fate.moved { fate.copies.min(1000) * 3 } else { fate.copies + 1 };
+            }
             (fate.held, fate.seen_since_start, fate.retry) = (0, false, fate.synced_retry);
             fate.must_be_flagged = if fate.repeated || home == Queue::Unique && !fate.owed {
                 false
             } else {
-                fate.must_be_flagged || crashed
+                fate.must_be_flagged || ending == Ending::Crash
             };
             if !fate.message.persistent && !matches!(home, Queue::Quorum | Queue::Later) {
                 (fate.copies, fate.owed) = (0, false);
@@ -246,11 +284,14 @@ impl Model {
 
     /// With the broker at rest, `basic.get` gave this. No message that is owed may have a better claim.
     pub fn got(&self, from: Queue, got: Option<Key>, now_ms: u64) {
+        if got.is_some_and(|key| self.fates[&key].moved) {
+            return;
+        }
         if let Some(key) = got.filter(|_| from != Queue::Dead) {
             let fate = &self.fates[&key];
             promise!(!fate.is_older_than(fate.lifetime_ms(from), now_ms), key, fate, "has outlived its time");
         }
-        for (key, fate) in self.fates.iter().filter(|(_, fate)| fate.owed && fate.held == 0) {
+        for (key, fate) in self.fates.iter().filter(|(_, fate)| fate.owed && fate.held == 0 && !fate.moved) {
             let (number, home) = *key;
             let is_there = match from {
                 Queue::Dead => fate.is_older_than(fate.lifetime_ms(home), now_ms),

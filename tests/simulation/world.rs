@@ -2,7 +2,7 @@
 //!
 //! As in the real broker, a shard runs only when something wakes it, so a lost wake-up shows as a stall.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::mem;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -11,7 +11,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use leveret::engine::{Engine, Envelope, Notice, Peer, Setup};
-use leveret::message::{ConnectionId, Now};
+use leveret::message::{ConnectionId, Now, QueueId};
+use leveret::queue::errand::{Report, Task};
 use leveret::store::{self, Completion, Job, MemoryDisk, Options, Store, StoreError};
 use leveret::topology::{Change, FirstStart, Planner, Request};
 
@@ -155,6 +156,23 @@ impl World {
         let peer = Peer { remote: address, local: address, tls: false, certificate_name: None };
         shard.sockets.push((shard.engine.accept(peer, self.now), Rc::clone(&pipe)));
         pipe
+    }
+
+    /// A delayed exchange's queue has the exchange's name.
+    pub fn queue_id(&self, name: &str) -> QueueId {
+        self.planner.topology().queues().find(|queue| &*queue.name == name).expect("it is declared").id
+    }
+
+    /// The report is there once the errand has ended.
+    pub fn start_errand(&mut self, queue: &str, task: Task) -> Rc<OnceCell<Report>> {
+        let (id, report) = (self.queue_id(queue), Rc::new(OnceCell::new()));
+        let (index, answer) = (usize::from(id.shard(self.shards.len() as u16)), report.clone());
+        let shard = &mut self.shards[index];
+        // As for an operator's request, the shard has read its mail and is told the time.
+        shard.mailbox.push_back(Envelope::Inspect(Box::new(|_| {})));
+        shard.mailbox.drain(..).for_each(|envelope| shard.engine.post(envelope, self.now));
+        shard.engine.start_errand(id, task, Box::new(move |report| _ = answer.set(report)));
+        report
     }
 
     /// Lets one of those who have work do some. False if nobody has.
