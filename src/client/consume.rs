@@ -166,11 +166,12 @@ impl Channel {
         else {
             return Ok(());
         };
-        let tag = self.new_tag(consumer_tag)?;
+        let name = self.queue_name(name)?;
         if name == PSEUDO_QUEUE {
-            return self.consume_replies(tag, no_ack, no_wait, session, context);
+            return self.consume_replies(consumer_tag, no_ack, no_wait, session, context);
         }
-        let queue = self.find_queue(name, Access::Read, session, context)?;
+        let tag = self.new_tag(consumer_tag)?;
+        let queue = self.find_queue(&name, Access::Read, session, context)?;
         let described = context.topology.describe_queue(queue);
         // RabbitMQ ignores this flag on the other types, and applications have come to send it there.
         let exclusive = exclusive && queue.kind == QueueKind::Classic;
@@ -199,7 +200,7 @@ impl Channel {
         Ok(())
     }
 
-    fn new_tag(&self, asked: &str) -> Result<Arc<str>, Refusal> {
+    pub fn new_tag(&self, asked: &str) -> Result<Arc<str>, Refusal> {
         let refuse = |text| Err(Refusal::new(ReplyCode::NotAllowed, text));
         if self.consumer_tags.contains_key(asked) || self.is_reply_tag(asked) {
             refuse(format!("attempt to reuse consumer tag '{asked}'"))

@@ -138,7 +138,7 @@ impl Channel {
         self.last_queue = Some(name);
     }
 
-    fn queue_name<'a>(&self, name: &'a str) -> Result<Cow<'a, str>, Refusal> {
+    pub fn queue_name<'a>(&self, name: &'a str) -> Result<Cow<'a, str>, Refusal> {
         match &self.last_queue {
             _ if !name.is_empty() => Ok(name.into()),
             Some(last) => Ok(last.to_string().into()),

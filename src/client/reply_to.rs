@@ -79,7 +79,7 @@ impl Channel {
 
     pub fn consume_replies(
         &mut self,
-        tag: Arc<str>,
+        tag: &str,
         no_ack: bool,
         no_wait: bool,
         session: &mut Session,
@@ -88,6 +88,7 @@ impl Channel {
         if self.reply_consumer.is_some() {
             return Err(Refusal::precondition("reply consumer already set"));
         }
+        let tag = self.new_tag(tag)?;
         if !no_ack {
             return Err(Refusal::precondition("reply consumer cannot acknowledge"));
         }

@@ -21,8 +21,6 @@ pub(super) struct Consumer {
     pub reader: Option<Box<Reader>>,
     /// What is left of a grant from the channel-wide prefetch.
     pub grant: u32,
-    /// When it last asked for a grant.
-    pub asked_at_ms: u64,
     /// How many ready messages are kept for it until its channel answers.
     reserved: u32,
     pace: Pace,
@@ -89,6 +87,7 @@ pub(super) struct Consumers {
     exclusive: bool,
     turns: u64,
     reserved: u64,
+    reserved_at_ms: u64,
 }
 
 impl Consumers {
@@ -118,6 +117,12 @@ impl Consumers {
         self.reserved
     }
 
+    /// While messages are reserved: since when. The wait for an answer does not count against their lifetimes.
+    #[inline]
+    pub fn reserved_at_ms(&self) -> Option<u64> {
+        (self.reserved > 0).then_some(self.reserved_at_ms)
+    }
+
     #[inline]
     pub fn get(&mut self, slot: ConsumerSlot) -> &mut Consumer {
         &mut self.all[slot as usize]
@@ -139,7 +144,6 @@ impl Consumers {
             link,
             reader: None,
             grant: 0,
-            asked_at_ms: 0,
             reserved: 0,
             pace: asked.pace,
             unacknowledged: 0,
@@ -230,16 +234,18 @@ impl Consumers {
         self.offer(slot);
     }
 
-    /// True if any messages were kept for it.
-    pub fn release_reserved(&mut self, slot: ConsumerSlot) -> bool {
+    fn release_reserved(&mut self, slot: ConsumerSlot) {
         let count = std::mem::take(&mut self.get(slot).reserved);
         self.reserved -= u64::from(count);
-        count > 0
     }
 
+    /// The channel's answer. After a grant of none the consumer goes on waiting.
     pub fn grant(&mut self, slot: ConsumerSlot, count: u32) {
+        self.release_reserved(slot);
         self.get(slot).grant = count;
-        self.release(slot, State::Asking);
+        if count > 0 {
+            self.release(slot, State::Asking);
+        }
     }
 
     pub fn link_refilled(&mut self, link: LinkKey) {
@@ -292,7 +298,8 @@ impl Consumers {
     pub fn set_asking(&mut self, slot: ConsumerSlot, wanted: u32, now_ms: u64) {
         let consumer = &mut self.all[slot as usize];
         let room = u32::from(consumer.pace.channel_wide).saturating_sub(consumer.unacknowledged);
-        (consumer.state, consumer.reserved, consumer.asked_at_ms) = (State::Asking, wanted.min(room), now_ms);
+        (consumer.state, consumer.reserved) = (State::Asking, wanted.min(room));
+        self.reserved_at_ms = now_ms;
         self.reserved += u64::from(consumer.reserved);
         self.ready.pop();
     }

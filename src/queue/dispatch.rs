@@ -3,6 +3,7 @@
 use super::backlog::{Handout, Next, Taken, span_of};
 use super::consumers::MAX_UNACKNOWLEDGED;
 use super::death::Reason;
+use super::state::STEPS_PER_TURN;
 use super::{Answer, ConsumerSlot, Context, Delivery, Event, Links, Origin, Post, Queue};
 use crate::message::Packer;
 use crate::store::{Lent, Tally};
@@ -10,17 +11,17 @@ use crate::topology::QueueKind;
 
 impl Queue {
     pub(super) fn dispatch(&mut self, context: &mut Context) {
-        self.dispatch_as_of(context.now.clock_ms, context);
+        self.dispatch_as_of(self.expiry_clock_ms(context), context);
     }
 
     /// Messages that had not expired at `as_of_ms` are delivered.
-    pub(super) fn dispatch_as_of(&mut self, as_of_ms: u64, context: &mut Context) {
+    fn dispatch_as_of(&mut self, as_of_ms: u64, context: &mut Context) {
         while self.backlog.ready().count > 0
             && !self.is_encumbered()
             && let Some(slot) = self.consumers.next(self.definition.id, &mut context.links)
         {
             if self.consumers.get(slot).needs_grant() {
-                if !self.ask_for_grant(slot, context) {
+                if !self.ask_for_grant(slot, as_of_ms, context) {
                     return;
                 }
                 continue;
@@ -48,11 +49,11 @@ impl Queue {
 
     /// False if there is nothing to deliver just now: a grant that came too early would only be handed back.
     #[cold]
-    fn ask_for_grant(&mut self, slot: ConsumerSlot, context: &mut Context) -> bool {
-        if self.is_all_reserved() {
+    fn ask_for_grant(&mut self, slot: ConsumerSlot, as_of_ms: u64, context: &mut Context) -> bool {
+        if self.backlog.ready().count <= self.consumers.reserved() {
             return false;
         }
-        let Next::Ready(taken) = self.take_deliverable(context.now.clock_ms, context) else { return false };
+        let Next::Ready(taken) = self.take_deliverable(as_of_ms, context) else { return false };
         self.backlog.put_back(taken.lane, span_of(&taken.entry), taken.redelivered);
         self.recheck(taken.lane, taken.entry.position);
         let spare = self.backlog.ready().count.saturating_sub(self.consumers.reserved()).max(1);
@@ -63,10 +64,18 @@ impl Queue {
         true
     }
 
-    /// Whether every ready message is as good as delivered.
+    pub(super) fn use_grant(&mut self, slot: ConsumerSlot, count: u32, context: &mut Context) {
+        let as_of_ms = self.expiry_clock_ms(context);
+        self.consumers.grant(slot, count);
+        self.steps += count.max(STEPS_PER_TURN);
+        self.dispatch_as_of(as_of_ms, context);
+        self.consumers.get(slot).grant = 0;
+    }
+
+    /// The time by which ready messages expire.
     #[inline]
-    pub(super) fn is_all_reserved(&self) -> bool {
-        (1..=self.consumers.reserved()).contains(&self.backlog.ready().count)
+    pub(super) fn expiry_clock_ms(&self, context: &Context) -> u64 {
+        self.consumers.reserved_at_ms().unwrap_or(context.now.clock_ms)
     }
 
     /// Messages set aside cost memory, so past a limit no more are handed out until some have moved on.

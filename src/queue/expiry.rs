@@ -123,7 +123,7 @@ impl Queue {
 
     pub(super) fn expire_heads(&mut self, context: &mut Context) {
         self.head_deadline = None;
-        if !self.may_expire() || self.backlog.ready().count == 0 || self.is_all_reserved() {
+        if !self.may_expire() || self.backlog.ready().count == 0 {
             return;
         }
         for lane in (0..=self.backlog.highest()).rev() {
@@ -139,6 +139,10 @@ impl Queue {
         }
         while let Read::Ready(entry) = self.backlog.head(lane, returned, &mut context.store) {
             let deadline = self.deadline_of(&entry).unwrap_or(NEVER);
+            // The channel's answer brings the queue back here.
+            if self.consumers.reserved_at_ms().is_some_and(|since| deadline > since) {
+                return;
+            }
             // A lifetime of zero was the one chance to meet a waiting consumer.
             if deadline > context.now.clock_ms.max(after(entry.stamp_ms, 0)) {
                 self.backlog.note_head(lane, returned, entry.position, deadline);
@@ -238,8 +242,8 @@ impl Queue {
     }
 
     fn act_on_due(&mut self, deadlines: &mut Deadlines, context: &mut Context) {
-        let now_ms = context.now.clock_ms;
-        while self.has_room_to_depart(context) && !self.is_all_reserved() {
+        let now_ms = self.expiry_clock_ms(context);
+        while self.has_room_to_depart(context) {
             while deadlines.due.len() < READ_AHEAD
                 && let Some(due) = deadlines.schedule.pop(now_ms, &mut context.store)
             {

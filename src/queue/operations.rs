@@ -58,20 +58,10 @@ impl Queue {
             Operation::Consume(ref subscription) => self.consume(channel, subscription, context),
             Operation::Pace { consumer, pace } => return self.consumers.set_pace(consumer, pace),
             Operation::Grant { consumer, source, count } => {
-                // The wait for a prompt answer does not count against a message's lifetime.
-                let is_prompt = self.consumers.release_reserved(consumer);
-                let as_of_ms =
-                    if is_prompt { self.consumers.get(consumer).asked_at_ms } else { context.now.clock_ms };
-                self.consumers.grant(consumer, count);
-                self.steps += count;
-                self.dispatch_as_of(as_of_ms, context);
-                self.consumers.get(consumer).grant = 0;
+                self.use_grant(consumer, count, context);
                 return context.post.tell(channel, Event::GrantEnded { source });
             }
-            Operation::Decline { consumer } => {
-                self.consumers.release_reserved(consumer);
-                return;
-            }
+            Operation::Decline { consumer } => return self.use_grant(consumer, 0, context),
             Operation::Halt { consumer, source } => {
                 self.consumers.halt(consumer);
                 return context.post.tell(channel, Event::Halted { source });

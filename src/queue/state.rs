@@ -19,7 +19,7 @@ use crate::store::{Lane, LaneKey, Store, Tally};
 use crate::topology::{QueueDefinition, QueueKind, Request, Routes, Topology};
 
 /// How many messages one call of [`Queue::work`] handles, beyond those just published.
-const STEPS_PER_TURN: u32 = 1024;
+pub(super) const STEPS_PER_TURN: u32 = 1024;
 
 /// What the queues of one shard share.
 pub struct Context {

@@ -249,3 +249,17 @@ def test_a_waiting_consumer_takes_over_when_the_active_one_cancels_or_drops(conn
     other.connection.drop()
     assert flags([ch.delivery()]) == [("m", True)]
     eventually(lambda: ch.inspect(queue).consumer_count, 1)
+
+
+def test_a_queue_name_that_stands_for_nothing_is_refused_before_a_reused_tag(conn, q):
+    channel = conn.channel()
+    channel.consume(q, consumer_tag="c")
+    with channel.refuses(404, "basic.consume", "no previously declared queue"):
+        channel.consume("", consumer_tag="c")
+
+
+def test_stopping_the_flow_and_recovering_without_requeue_are_not_implemented(broker):
+    for method in "channel.flow", "basic.recover":
+        conn = broker.connect()
+        with conn.refuses(540, method):
+            conn.channel().call(method)
