@@ -4,11 +4,12 @@ import argparse
 import sys
 from collections import Counter
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 
 sys.path += [str(Path(__file__).resolve().parents[1] / folder) for folder in ("conformance", "support")]
 
-from compare import LONG_PAUSES, run, shrink
+from compare import LONG_PAUSES, is_unanimous, run, shrink
 from generate import Generator
 from leveret import Leveret
 
@@ -18,9 +19,18 @@ def report(seed, difference, names):
     for number, step in enumerate(difference.steps, 1):
         print(f"  {number:2} {step}")
     for strand, views in difference.views.items():
-        print("  " + " ".join(strand))
+        alike = (
+            len(list(takewhile(is_unanimous, zip(*views))))
+            if all(type(each) is list for each in views)
+            else 0
+        )
+        print(" ", *strand, f"(after {alike} alike)" if alike else "")
         for name, seen, refusal in zip(names, views, difference.refusals, strict=True):
-            print(f"    {name}: {seen}", refusal if seen and strand[1] == "closed" else "")
+            print(
+                f"    {name}:",
+                seen[alike:] if alike else seen,
+                refusal if seen and strand[1] == "closed" else "",
+            )
 
 
 def main():

@@ -34,6 +34,10 @@ class Difference(NamedTuple):
     refusals: list
 
 
+def is_unanimous(views):
+    return views.count(views[0]) == len(views)
+
+
 def view(side, state, step):
     """What must be the same on all sides."""
     # RabbitMQ refreshes a stream's counts every few seconds, and counts as a quorum queue's consumers all
@@ -73,10 +77,10 @@ def disagreement(state, step, pauses):
     for pause in pauses:
         time.sleep(pause)
         views = observe(state, step, pause or step.method not in STILL)
-        if views.count(views[0]) == len(views):
+        if is_unanimous(views):
             return {}
     strands = {strand: [each.get(strand) for each in views] for strand in set().union(*views)}
-    return {strand: each for strand, each in strands.items() if each.count(each[0]) < len(each)}
+    return {strand: each for strand, each in strands.items() if not is_unanimous(each)}
 
 
 def with_ending(steps, state):
@@ -114,7 +118,7 @@ def run(urls, steps, pauses=PAUSES, tally=None):
             refused = [name for name, strand in sides[0].seen if strand == "closed"]
             if refused and not allows_end(state, refused[0]):
                 closes = [side.seen.get((refused[0], "closed")) for side in sides]
-                if closes.count(closes[0]) == len(sides):
+                if is_unanimous(closes):
                     return None
             if views := disagreement(state, step, pauses):
                 return Difference(done, views, [side.last_refusal for side in sides])

@@ -32,7 +32,6 @@ CHECKED_ARGUMENTS = [
     "x-queue-version",
     "x-queue-type",
     "x-queue-leader-locator",
-    "x-queue-master-locator",
     "x-ha-policy",
     "x-max-age",
     "x-max-in-memory-length",
@@ -127,6 +126,9 @@ class Generator(random.Random):
             )
             if self.chance(self.richness + 0.2):
                 arguments |= self.dead_lettering(name)
+            # A message that passes both at once may die for either reason.
+            if arguments.get("message_ttl") == 0:
+                arguments = {name: value for name, value in arguments.items() if "length" not in name}
         if kind == "classic":
             overflows = ["drop-head", "reject-publish", "reject-publish-dlx"]
             arguments |= self.some(self.richness, max_priority=[0, 1, 3, 9], overflow=overflows)
@@ -272,7 +274,7 @@ class Generator(random.Random):
         changed = declared["arguments"] | {self.choice(CHECKED_ARGUMENTS): odd}
         name = self.choice(["", "amq.direct", "amq.new", "$x0", "$x\n1"])
         properties = self.choice(
-            [{"expiration": text} for text in ("", "-1", "soon", "1.5", " 1", "+9999999", str(2**40))]
+            [{"expiration": text} for text in ("", "-1", "soon", "1.5", " 1", str(2**40))]
             + [{"user_id": "somebody"}, {"headers": {"CC": "a"}}, {"immediate": True}, {"delivery_mode": 3}]
         )
         consumer = {

@@ -17,6 +17,13 @@ def allows(state, step):
     channel = state.channels[step.channel]
     if step.arguments.get("if_selected") and channel.uncommitted is None:
         return False
+    # On purpose: RabbitMQ closes the connection if a queue went away before the commit.
+    if step.method == "tx.commit" and channel.reached - {each.probe for each in state.queues.values()}:
+        return False
+    if step.method == "tx.commit" and any(
+        each.arguments.get("requeue") for each in channel.uncommitted or []
+    ):
+        return returns_alike(state, channel.settled.values())
     if step.method in (*SETTLEMENTS, "basic.recover"):
         return allows_settlement(state, step, channel)
     if step.method in ("channel.close", "connection.close", "connection.drop"):
@@ -36,8 +43,11 @@ def allows_end(state, ending):
 
 def returns_alike(state, held):
     for name, queue in state.queues.items():
-        # On purpose: a quorum queue's returned messages go back to their places, not in the order of return.
         own = [each for each in held if each.queue == name]
+        # On purpose: returned messages go to a waiting consumer before a length limit is applied.
+        if own and queue.has(*LIMITS) and state.consumers_of(name):
+            return False
+        # On purpose: a quorum queue's returned messages go back to their places, not in the order of return.
         if queue.kind == "quorum" and own:
             is_shuffled = len({each.source for each in own}) > 1 or any(each.redelivered for each in own)
             if queue.has_returned or (len(own) > 1 and is_shuffled):
@@ -60,7 +70,19 @@ def allows_settlement(state, step, channel):
         sources[each.queue].add(each.source)
     if step.arguments.get("requeue") and not returns_alike(state, held):
         return False
+    # Race: a place in a shared prefetch is free just before or just after its message is back.
+    if (
+        step.arguments.get("requeue")
+        and channel.shared_prefetch
+        and any(is_contested(state, queue) for queue in sources)
+    ):
+        return False
     return all(len(each) == 1 or is_order_blind(state, queue, step) for queue, each in sources.items())
+
+
+def is_contested(state, name):
+    queue = state.queues.get(name)
+    return queue and (len(state.consumers_of(name)) > 1 or queue.has("message-ttl"))
 
 
 def is_plain_transaction(state, channel):
@@ -78,7 +100,9 @@ def is_order_blind(state, name, step):
 def allows_publish(state, message, channel):
     queues = state.queues
     # On purpose: a message expires on time behind a live one too.
-    in_use = any(queue.ready or state.consumers_of(name) for name, queue in queues.items())
+    in_use = any(
+        queue.ready or queue.has(*LIMITS) or state.consumers_of(name) for name, queue in queues.items()
+    )
     if message.get("expiration") == "0" and (in_use or channel.uncommitted is not None):
         return False
     # Race: a burst may meet a length limit before a channel has said how much of its prefetch is free.
@@ -89,6 +113,15 @@ def allows_publish(state, message, channel):
         for each in other.consumers.values()
     }
     if "times" in message and any(queues[name].has(*LIMITS) for name in shared & queues.keys()):
+        return False
+    # Race: the rest of a burst meets its own dead letters when they come round.
+    if (
+        "times" in message
+        and sum(
+            each.has(*LIMITS, "message-ttl") and each.has("dead-letter-exchange") for each in queues.values()
+        )
+        > 1
+    ):
         return False
     # On purpose: a quorum queue mixes its two priorities in the same ratio, but not in the same rhythm.
     if message.get("priority", 0) >= 5 and state.expects_quorum:

@@ -157,6 +157,9 @@ class Side:
         if "body" in event:
             event["body"] = event["body"].decode().rstrip()
             del event["headers"]
+            # On purpose: RabbitMQ's streams convert messages, which changes their properties.
+            if "x-stream-offset" in method.fields:
+                event |= {"properties": None, "fields": method.fields["x-stream-offset"]}
             if method.properties.get("reply_to", "").startswith(REPLY_TO + "."):
                 self.aliases["$reply"] = method.properties["reply_to"]
         if tag := event.pop("delivery_tag", None):

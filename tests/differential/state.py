@@ -51,6 +51,8 @@ class Channel:
     #: The steps of its transaction, and the deliveries that they settle.
     uncommitted: list | None = None
     settled: dict = field(default_factory=dict)
+    #: The queues that those steps may have reached, each by its probe.
+    reached: set = field(default_factory=set)
 
     def named(self, queue):
         return without_line_breaks(queue) or self.last_queue
@@ -144,7 +146,8 @@ class State:
             channel.uncommitted = [] if step.method == "tx.select" else None
         elif step.method in ("tx.commit", "tx.rollback"):
             channel.held |= channel.settled if step.method == "tx.rollback" else {}
-            channel.uncommitted, channel.settled = [], {}
+            channel.uncommitted, channel.settled, channel.reached = [], {}, set()
         elif step.method in (*SETTLEMENTS, "basic.publish"):
             channel.uncommitted.append(step)
             channel.settled |= settled
+            channel.reached |= {queue.probe for queue in self.queues.values()}
