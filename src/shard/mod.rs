@@ -7,6 +7,7 @@ mod acceptor;
 mod clock;
 mod disk;
 mod driver;
+mod executor;
 mod listener;
 mod mailbox;
 mod poller;

@@ -9,11 +9,9 @@ const RESERVED_FILES_PER_SHARD: u64 = 24;
 /// Call it while the process has one thread: with more, glommio's set-up takes tens of milliseconds.
 pub fn prepare_process() {
     glommio::early_init();
-    for resource in [Resource::Nofile, Resource::Memlock] {
-        let Rlimit { maximum, .. } = getrlimit(resource);
-        // The limit that we have will do if the kernel refuses.
-        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
-    }
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // The limit that we have will do if the kernel refuses.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 /// How many sockets clients may have, so that the store can always open its files.

@@ -5,11 +5,10 @@ use std::sync::atomic::AtomicU16;
 use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
-use glommio::{LocalExecutorBuilder, Placement};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::driver::Driver;
-use super::{Clock, Listener, Mailboxes, Room, Tls};
+use super::{Clock, Listener, Mailboxes, Room, Tls, executor};
 use crate::client::Settings;
 use crate::engine::{Envelope, Notice};
 use crate::store::{Disk, Recovered};
@@ -46,8 +45,8 @@ pub enum StartError {
     Resources(#[from] io::Error),
     #[error(
         "cannot use io_uring ({0}); Leveret needs Linux 5.14 or later, the sysctl kernel.io_uring_disabled=0, \
-         a seccomp profile that allows io_uring (Docker's default does not), and 256 KiB of locked memory \
-         for each shard (ulimit -l)"
+         a seccomp profile that allows io_uring (Docker's default does not), and 512 KiB of locked memory \
+         with 32 KiB more for each shard (ulimit -l)"
     )]
     IoUring(String),
 }
@@ -73,22 +72,26 @@ pub fn start(
         let own = |listener: &mut Listener| Some((listener.sockets.pop()?, listener.tls.clone()));
         let listeners = listeners.iter_mut().filter_map(own).collect();
         let seat = Seat { shard, topology: topology.clone(), recovered, listeners, may_spin };
-        let placement = match cpus.len() == shard_count {
-            true => Placement::Fixed(cpus[usize::from(shard)]),
-            false => Placement::Unbound,
-        };
+        let cpu = (cpus.len() == shard_count).then(|| cpus[usize::from(shard)]);
         let (shared, started) = (shared.clone(), started.clone());
         thread::Builder::new()
             .name(format!("shard-{shard}"))
-            .spawn(move || run(seat, shared, placement, started))?;
+            .spawn(move || run(seat, shared, cpu, started))?;
     }
     drop(started);
     starts.iter().take(shard_count).collect()
 }
 
-fn run(seat: Seat, shared: Arc<Shared>, placement: Placement, started: mpsc::Sender<Result<(), StartError>>) {
+fn run(seat: Seat, shared: Arc<Shared>, cpu: Option<usize>, started: mpsc::Sender<Result<(), StartError>>) {
     let _report_panic = ReportPanic(&shared);
-    let executor = match LocalExecutorBuilder::new(placement).io_memory(0).make() {
+    if let Some(cpu) = cpu {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        if let Err(error) = sched_setaffinity(None, &only) {
+            tracing::warn!(cpu, "cannot pin a shard to its CPU: {error}");
+        }
+    }
+    let executor = match executor::make() {
         Ok(executor) => executor,
         Err(error) => {
             let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
