@@ -23,11 +23,15 @@ pub struct Listeners {
     pub web: Vec<(usize, TcpListener)>,
 }
 
-/// Reads the certificates, which is best done before anything is changed on disk.
+/// Finds the usual faults, bad certificates and taken ports, before a first start is recorded on disk.
 pub fn prepare(config: &Config) -> Outcome<Vec<Port>> {
     let prepare = |listen: &Listen| {
         let tls = listen.tls.clone().map(Tls::load).transpose()?;
-        Ok(Port { service: listen.service, address: listen.address, tls })
+        let port = Port { service: listen.service, address: listen.address, tls };
+        match config.tcp.check_free(port.address) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => Err(port.explain(&error).into()),
+            _ => Ok(port),
+        }
     };
     config.listeners.iter().map(prepare).collect()
 }

@@ -73,6 +73,11 @@ impl TcpOptions {
         Ok(socket.into())
     }
 
+    /// Whether something listens there. No client can connect to us meanwhile.
+    pub fn check_free(&self, address: SocketAddr) -> io::Result<()> {
+        self.socket(address)?.bind(&address.into())
+    }
+
     fn socket(&self, address: SocketAddr) -> io::Result<Socket> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;

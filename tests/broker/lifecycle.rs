@@ -28,13 +28,12 @@ fn a_port_that_another_broker_shares_among_its_shards_is_taken() {
 }
 
 #[test]
-fn a_taken_http_port_is_named() {
-    let other = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = other.local_addr().unwrap().to_string();
-    assert_one_line(
-        &Launch::new(1).with(&["--http-listen", &address]).refusal(),
-        &[&address, "--http-listen"],
-    );
+fn a_taken_http_port_is_named_before_any_data_is_made() {
+    let (other, parent) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+    let (address, data) = (other.local_addr().unwrap().to_string(), parent.path().join("data"));
+    let launch = Launch::new(1).with(&["--http-listen", &address, "--data-dir", data.to_str().unwrap()]);
+    assert_one_line(&launch.refusal(), &[&address, "--http-listen"]);
+    assert!(!data.exists());
 }
 
 #[test]
