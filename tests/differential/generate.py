@@ -17,7 +17,24 @@ HOUR = 3_600_000
 KEYS = ["", "a", "a", "b", "a.b", "a.b.c", "a..c", ".", "*", "#", "é"]
 PATTERNS = [*KEYS, "#", "a.*", "*.b", "a.#", "#.c", "*.*", "#.#", "a.*.c", "#.b.#", "*.#"]
 VALUES = [1, 1, Field("l", 1), Field("B", 1), 1.0, "1", b"1", "v", True, None, [1], {"k": 1}, Field("T", 1)]
-ODD_VALUES = [-1, 0, 1, 2, 256, 2**40, Field("b", 3), Field("u", 3), 1.5, "1", "", "lazy", True, None, [], {}]
+ODD_VALUES: list[object] = [
+    -1,
+    0,
+    1,
+    2,
+    256,
+    2**40,
+    Field("b", 3),
+    Field("u", 3),
+    1.5,
+    "1",
+    "",
+    "lazy",
+    True,
+    None,
+    [],
+    {},
+]
 CHECKED_ARGUMENTS = [
     "x-message-ttl",
     "x-expires",
