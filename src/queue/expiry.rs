@@ -30,6 +30,8 @@ pub(super) struct Deadlines {
     pub due: VecDeque<Due>,
     /// Popped while their messages were out. A crash would put those back, so the entries must stay too.
     lingering: VecDeque<Due>,
+    /// How far the delays have been indexed anew, after damage took their entries.
+    reindexed: Option<u64>,
     /// The schedule's next entry is due, but something other than time must happen first.
     blocked: bool,
 }
@@ -37,7 +39,15 @@ pub(super) struct Deadlines {
 impl Deadlines {
     pub fn new(schedule: Schedule) -> Box<Self> {
         let (rechecks, due, lingering) = Default::default();
-        Box::new(Self { schedule, unindexed: Vec::new(), rechecks, due, lingering, blocked: false })
+        Box::new(Self {
+            schedule,
+            unindexed: Vec::new(),
+            rechecks,
+            due,
+            lingering,
+            reindexed: None,
+            blocked: false,
+        })
     }
 }
 
@@ -185,6 +195,9 @@ impl Queue {
 
     /// Indexes new deadlines and acts on those that have passed. True if the schedule has more to do.
     pub(super) fn follow_schedule(&mut self, context: &mut Context) -> bool {
+        if self.definition.kind == QueueKind::Delay {
+            self.reindex_delays(context);
+        }
         let Some(mut deadlines) = self.deadlines.take() else { return false };
         for (due, durable) in deadlines.unindexed.drain(..) {
             if durable || self.backlog.is_ready(due.lane, due.position, &context.store) {
@@ -208,10 +221,42 @@ impl Queue {
                 deadlines.schedule.forget_before(number, oldest);
             }
         }
-        let more = deadlines.schedule.work(&mut context.store);
+        let more = deadlines.schedule.work(&mut context.store) || self.has_lost_delays(&deadlines);
         deadlines.blocked = deadlines.schedule.next_due().is_some_and(|due| due <= context.now.clock_ms);
         self.deadlines = Some(deadlines);
         more
+    }
+
+    fn has_lost_delays(&self, deadlines: &Deadlines) -> bool {
+        self.definition.kind == QueueKind::Delay
+            && deadlines.reindexed.is_none()
+            && deadlines.schedule.is_empty()
+            && deadlines.due.is_empty()
+            && self.backlog.ready().count > 0
+    }
+
+    /// Nothing but its entry ever releases a delay. Once all entries are used up, those that are left get new ones.
+    fn reindex_delays(&mut self, context: &mut Context) {
+        let Some(lane) = self.backlog.lane(0) else { return };
+        self.deadlines();
+        if self.deadlines.as_ref().is_some_and(|deadlines| self.has_lost_delays(deadlines)) {
+            self.deadlines().reindexed = Some(0);
+        }
+        while let Some(from) = self.deadlines().reindexed.filter(|&from| from < u64::MAX)
+            && self.step()
+        {
+            let entry = match context.store.scan(lane, from) {
+                Read::Ready(entry) => entry,
+                Read::Pending => return,
+                // Once for each start, so that a count which damage left too high cannot make it spin.
+                Read::End => return self.deadlines().reindexed = Some(u64::MAX),
+            };
+            let (view, position) = (entry.message.view(), entry.position);
+            let due_ms = own_deadline(QueueKind::Delay, &view, entry.stamp_ms).unwrap_or(0);
+            let id_hash = Properties::decode_trusted(view.properties).message_id.map(hash_id);
+            self.deadlines().schedule.insert(Due { due_ms, lane: 0, position }, id_hash, entry.durable);
+            self.deadlines().reindexed = Some(position + 1);
+        }
     }
 
     fn review_lingering(&self, deadlines: &mut Deadlines, reviews: usize, context: &Context) {

@@ -262,7 +262,8 @@ impl Store {
         // The file may have been removed under the job.
         let Some(index) = shelf.index_of(position, extent.salt) else { return };
         let positions = run.positions.clone();
-        let is_whole = run.found.len() as u64 == positions.end - positions.start;
+        let is_whole =
+            run.found.len() as u64 == positions.end - positions.start && run.find(position).is_some();
         if !is_whole && self.lose(lane, index, positions, |position| run.find(position).is_none()) {
             self.review_segment(lane, index);
         }

@@ -51,8 +51,8 @@ fn a_seed_replays_exactly() {
 }
 
 fn assert_noticed(sabotage: Sabotage) {
-    let is_noticed = |seed| run(seed, sabotage).1.is_err_and(|text| text.starts_with(BROKEN));
-    assert!(SEEDS.into_iter().any(is_noticed), "{sabotage:?} goes unnoticed");
+    let failure = SEEDS.into_iter().find_map(|seed| run(seed, sabotage).1.err());
+    assert!(failure.as_ref().is_some_and(|text| text.starts_with(BROKEN)), "{sabotage:?} gives {failure:?}");
 }
 
 #[test]

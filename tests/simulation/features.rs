@@ -1,7 +1,8 @@
 //! Time and failure, feature by feature. Deadlines are exact to the clock's one millisecond.
 
 use leveret::amqp::{Method, Properties, Value};
-use leveret::store::Options;
+use leveret::queue::schedule::FIRST_LANE;
+use leveret::store::{Disk, Options};
 
 use crate::client::{Arguments, Client, Delivery, table};
 use crate::world::World;
@@ -256,6 +257,23 @@ fn what_fell_due_while_the_broker_was_down_is_released_in_order() {
     delays.iter().for_each(|delay_ms| broker.delay(&delay_ms.to_string(), *delay_ms));
     broker.crash(1000);
     assert_eq!(broker.drain("work"), (1..=500).map(|delay_ms| delay_ms.to_string()).collect::<Vec<_>>());
+}
+
+#[test]
+fn delays_are_released_although_their_index_is_damaged() {
+    let mut broker = Broker::new(&[]);
+    (0..500).for_each(|number| broker.delay(&number.to_string(), 1000 + number * 7 % 500));
+    broker.world.kill(true);
+    let mut index = broker.world.disk.list().unwrap();
+    let lane_of = |name: &str| name.split('-').nth(1)?.parse::<u32>().ok();
+    index.retain(|name| name.ends_with(".segment") && lane_of(name) >= Some(FIRST_LANE));
+    assert!(!index.is_empty());
+    for name in &index {
+        broker.world.disk.damage(name, broker.world.disk.length(name).unwrap() as usize / 4);
+    }
+    broker.crash(1000);
+    broker.world.pass(500);
+    assert_eq!(broker.drain("work").len(), 500);
 }
 
 #[test]

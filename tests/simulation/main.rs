@@ -1,7 +1,4 @@
 //! Whole brokers in one thread, on a disk in memory and a clock that the tests move.
-//!
-//! `LEVERET_SEEDS=0..100000 cargo test --profile profiling --test simulation crashes` is a long run, and
-//! `LEVERET_SEEDS=17` replays one seed.
 
 mod client;
 mod crashes;

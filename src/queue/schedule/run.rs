@@ -112,7 +112,8 @@ impl Layout {
         if reader.entries.len() >= wanted || !self.is_open() {
             return;
         }
-        let written = self.header.first_bucket().min(store.end(self.lane));
+        let end = if self.recovered { u64::MAX } else { store.end(self.lane) };
+        let written = self.header.first_bucket().min(end);
         while reader.entries.len() < wanted && reader.next_block < written {
             match store.read(self.lane, reader.next_block) {
                 Read::Ready(record) => {
