@@ -26,6 +26,11 @@ pub trait Row: Send + Sync {
     fn name(&self) -> &str;
     fn to_json(&self) -> Value;
 
+    /// What the `search` parameter looks in, besides the name.
+    fn other_names(&self) -> [&str; 2] {
+        [""; 2]
+    }
+
     /// Orders rows of the same name.
     fn age(&self) -> u64 {
         0
@@ -44,6 +49,10 @@ impl Row for Value {
 
     fn name(&self) -> &str {
         self["name"].as_str().or(self["user"].as_str()).unwrap_or("")
+    }
+
+    fn other_names(&self) -> [&str; 2] {
+        [&self["consumer_tag"], &self["queue"]["name"]].map(|name| name.as_str().unwrap_or(""))
     }
 
     fn to_json(&self) -> Value {
@@ -109,6 +118,7 @@ fn keep(value: Value, paths: &[&str]) -> Value {
 
 pub struct Listing {
     filter: Option<Pattern>,
+    is_search: bool,
     sort: Option<String>,
     reverse: bool,
     /// Its number from 1, and its size.
@@ -118,10 +128,11 @@ pub struct Listing {
 
 impl Listing {
     pub fn of(call: &Call) -> ApiResult<Self> {
-        let filter = call.query("name").filter(|name| !name.is_empty()).map(|name| {
-            let expression = if call.flag("use_regex") { name.into() } else { fancy_regex::escape(name) };
-            Pattern::new(&format!("(?i){expression}"))
-        });
+        let filter =
+            call.query("search").or(call.query("name")).filter(|name| !name.is_empty()).map(|name| {
+                let expression = if call.flag("use_regex") { name.into() } else { fancy_regex::escape(name) };
+                Pattern::new(&format!("(?i){expression}"))
+            });
         let page = call.query("page").map(|number| {
             let size = call.query("page_size");
             match (number.parse(), size.map_or(Ok(DEFAULT_PAGE_SIZE), str::parse)) {
@@ -138,6 +149,7 @@ impl Listing {
         });
         Ok(Self {
             filter: filter.transpose()?,
+            is_search: call.query("search").is_some(),
             sort: call.query("sort").filter(|field| !field.is_empty()).map(String::from),
             reverse: call.flag("sort_reverse"),
             page: page.transpose()?,
@@ -150,7 +162,11 @@ impl Listing {
         let total = rows.len();
         if let Some(filter) = &self.filter {
             let deadline = Instant::now() + FILTER_TIME_LIMIT;
-            rows.retain(|row| Instant::now() < deadline && filter.matches(row.name()));
+            let is_found = |row: &dyn Row| {
+                let is_other = |name: &&str| !name.is_empty() && filter.matches(name);
+                filter.matches(row.name()) || self.is_search && row.other_names().iter().any(is_other)
+            };
+            rows.retain(|row| Instant::now() < deadline && is_found(&**row));
             if Instant::now() >= deadline {
                 return Err(ApiError::bad_request("the name filter takes too long"));
             }

@@ -1,7 +1,8 @@
-//! RabbitMQ's management API, and Prometheus metrics. `routes` lists every path and who may call it.
+//! RabbitMQ's management API, Prometheus metrics and the console. `routes` lists every path and who may call it.
 
 mod api;
 mod call;
+mod console;
 mod definitions;
 mod error;
 mod fields;
@@ -52,6 +53,8 @@ struct State {
     shards: Shards,
     ledger: Ledger,
     logins: LoginGuard,
+    sessions: console::Sessions,
+    histories: console::Histories,
     about: About,
     started: Instant,
 }
@@ -64,6 +67,8 @@ impl Admin {
             shards,
             ledger: Ledger::default(),
             logins: LoginGuard::default(),
+            sessions: Default::default(),
+            histories: Default::default(),
             about,
             started,
         }))
@@ -76,10 +81,10 @@ impl Admin {
 
     /// Keeps the API's rates up to date, and sleeps while nothing moves. Never returns.
     pub async fn sample_rates(self) {
-        let State { control, shards, ledger, .. } = &*self.0;
+        let State { control, shards, ledger, histories, .. } = &*self.0;
         loop {
             control.traffic().await;
-            ledger.follow_activity(shards, control).await;
+            ledger.follow_activity(shards, control, |figures| drop(histories.record_broker(figures))).await;
         }
     }
 }

@@ -19,7 +19,7 @@ use super::listing::{Columns, Listing};
 use super::login::{self, Guard};
 use super::routes::{Handler, ROUTES, Route};
 
-const BODY_BYTES: usize = 1024 * 1024;
+pub const BODY_BYTES: usize = 1024 * 1024;
 /// For definitions and messages.
 const LARGE_BODY_BYTES: usize = 128 * 1024 * 1024;
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(120);
@@ -45,6 +45,9 @@ pub fn build(state: Arc<State>, listener: Listener) -> Router {
                 serve(state, listener, route, segments, request).await
             }),
         );
+    }
+    if listener == Listener::Api {
+        router = router.merge(super::console::router(state));
     }
     // A layer of the inner router would run only after the path has been matched.
     Router::new().fallback_service(router).layer(map_request(trim_slash)).layer(map_response(add_headers))
@@ -75,13 +78,8 @@ async fn serve(
     request: Request,
 ) -> ApiResult<Response> {
     let (head, body) = request.into_parts();
-    let changes = route.method != Method::GET;
-    if changes && is_cross_site(&head.headers) {
-        return Err(ApiError::new(
-            StatusCode::FORBIDDEN,
-            "forbidden",
-            "a page of another site made this request",
-        ));
+    if route.method != Method::GET {
+        refuse_cross_site(&head.headers)?;
     }
     let address = head.extensions.get::<ConnectInfo<SocketAddr>>().map(|peer| peer.0.ip());
     let user = match listener {
@@ -92,7 +90,18 @@ async fn serve(
     let segments = segments.iter().map(|(name, value)| (name.into(), value.into())).collect();
     let Query(query) =
         Query::try_from_uri(&head.uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
-    let mut call = Call { state, user, segments, query, headers: head.headers, body: Bytes::new() };
+    let call = Call { state, user, segments, query, headers: head.headers, body: Bytes::new() };
+    answer(route, call, body, head.uri.path()).await
+}
+
+/// Serves a caller who has logged in. `path` is for the log.
+pub async fn answer(
+    route: &Route,
+    mut call: Call,
+    body: axum::body::Body,
+    path: &str,
+) -> ApiResult<Response> {
+    let changes = route.method != Method::GET;
     if route.guard != Guard::Public {
         let topology = call.state.control.topology().await;
         route.guard.check(&call.user, call.optional("vhost").and_then(|name| topology.vhost(name)))?;
@@ -103,7 +112,7 @@ async fn serve(
     let call = Arc::new(call);
     let reply = run(route.handler, call.clone()).await?;
     if changes && route.is_logged {
-        tracing::info!(user = ?call.user_name(), method = %head.method, path = ?head.uri.path(), "changed through the API");
+        tracing::info!(user = ?call.user_name(), method = %route.method, ?path, "changed through the API");
     }
     match reply {
         Reply::Json(value) => Ok(Json(Columns::of(&call).apply(value)).into_response()),
@@ -132,7 +141,7 @@ pub async fn off_thread<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::unavailable(error.to_string()))?
 }
 
-async fn read_body(body: axum::body::Body, limit: usize) -> ApiResult<Bytes> {
+pub async fn read_body(body: axum::body::Body, limit: usize) -> ApiResult<Bytes> {
     match tokio::time::timeout(BODY_TIME_LIMIT, axum::body::to_bytes(body, limit)).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(error)) => {
@@ -142,6 +151,17 @@ async fn read_body(body: axum::body::Body, limit: usize) -> ApiResult<Bytes> {
             Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long to arrive"))
         }
     }
+}
+
+pub fn refuse_cross_site(headers: &HeaderMap) -> ApiResult<()> {
+    if is_cross_site(headers) {
+        return Err(ApiError::new(
+            StatusCode::FORBIDDEN,
+            "forbidden",
+            "a page of another site made this request",
+        ));
+    }
+    Ok(())
 }
 
 /// A browser sends remembered credentials with any site's form. Scripts send no `Origin`.

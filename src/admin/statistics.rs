@@ -14,12 +14,13 @@ use super::error::ApiResult;
 use super::shards::Shards;
 use crate::client::ClientCounters;
 use crate::control::Handle;
-use crate::engine::Report;
+use crate::engine::{Engine, Report};
 use crate::message::QueueId;
 use crate::queue::{Counters, Depth, Loss};
+use crate::shard::thread_cpu_time;
 use crate::topology::{QueueKind, Topology, VhostId};
 
-const RATE_PERIOD: Duration = Duration::from_secs(5);
+pub const RATE_PERIOD: Duration = Duration::from_secs(5);
 const QUEUES_PER_QUESTION: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -220,6 +221,8 @@ pub struct ShardStatistics {
     pub queues: u64,
     pub queues_deleted: u64,
     pub syncs: u64,
+    pub sync_time: Duration,
+    pub cpu_time: Duration,
 }
 
 impl Statistics {
@@ -278,7 +281,9 @@ impl Statistics {
             let counts = counts_of(queue.kind, &depth, &counters);
             self.set(Subject::Queue(queue.id), counts, &[Subject::Vhost(queue.vhost), Subject::Broker]);
         }
-        let Report { clients, connections, channels, queues, queues_deleted, syncs, .. } = report;
+        let Report {
+            clients, connections, channels, queues, queues_deleted, syncs, sync_time, cpu_time, ..
+        } = report;
         let mut rest = counts_of(QueueKind::Classic, &Depth::default(), &report.retired);
         rest[Figure::Received as usize..DEAD_LETTERED].copy_from_slice(&[
             clients.published,
@@ -287,8 +292,16 @@ impl Statistics {
             clients.dropped_unroutable,
         ]);
         self.set(Subject::Rest(shard), rest, &[Subject::Broker]);
-        self.shards[usize::from(shard)] =
-            ShardStatistics { clients, connections, channels, queues, queues_deleted, syncs };
+        self.shards[usize::from(shard)] = ShardStatistics {
+            clients,
+            connections,
+            channels,
+            queues,
+            queues_deleted,
+            syncs,
+            sync_time,
+            cpu_time,
+        };
     }
 
     fn forget(&mut self, subject: Subject) {
@@ -332,12 +345,13 @@ impl Ledger {
     }
 
     /// Works out rates, period after period, until one passes in which nothing moves.
-    pub async fn follow_activity(&self, shards: &Shards, control: &Handle) {
+    pub async fn follow_activity(&self, shards: &Shards, control: &Handle, witness: impl Fn(&Statistics)) {
         let mut start = Instant::now();
         loop {
             tokio::time::sleep(RATE_PERIOD).await;
             let Ok(mut statistics) = self.current(shards).await else { continue };
             statistics.forget_deleted_vhosts(&*control.topology().await);
+            witness(&statistics);
             if !statistics.end_period(std::mem::replace(&mut start, Instant::now()).elapsed()) {
                 return;
             }
@@ -352,7 +366,11 @@ async fn refresh(statistics: Arc<Mutex<Statistics>>, shards: Shards) -> Option<(
         // Queues that change from now on can wait for the next reader.
         let mut left = usize::MAX;
         while left > 0 {
-            let report = shards.ask_patiently(shard, |engine| engine.report(QUEUES_PER_QUESTION)).await?;
+            let question = |engine: &mut Engine| Report {
+                cpu_time: thread_cpu_time(),
+                ..engine.report(QUEUES_PER_QUESTION)
+            };
+            let report = shards.ask_patiently(shard, question).await?;
             left = left.saturating_sub(QUEUES_PER_QUESTION).min(report.unreported);
             statistics.record(shard, report);
         }

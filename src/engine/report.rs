@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Engine;
 use crate::client::ClientCounters;
@@ -25,6 +26,9 @@ pub struct Report {
     pub queues: u64,
     pub queues_deleted: u64,
     pub syncs: u64,
+    pub sync_time: Duration,
+    /// Of the shard's thread. The engine leaves it for its caller to fill in.
+    pub cpu_time: Duration,
 }
 
 #[derive(Default)]
@@ -65,6 +69,7 @@ impl Engine {
             queues: self.queues.len() as u64,
             queues_deleted: news.queues_deleted,
             syncs: self.shared.store.sync_count(),
+            sync_time: self.shared.store.sync_time(),
             ..Report::default()
         };
         for connection in self.connections() {

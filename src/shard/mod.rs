@@ -21,6 +21,6 @@ pub use acceptor::{Room, canonical};
 pub use clock::Clock;
 pub use listener::{Listener, TcpOptions};
 pub use mailbox::Mailboxes;
-pub use process::{prepare_process, socket_limit};
+pub use process::{prepare_process, socket_limit, thread_cpu_time};
 pub use threads::{Shared, default_shard_count, start};
 pub use tls::{LoginFrom, Tls, TlsSettings, cryptography};

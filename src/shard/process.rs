@@ -1,5 +1,7 @@
 //! What the shards need of the process as a whole.
 
+use std::time::Duration;
+
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Descriptors that clients must leave to the rest of the broker, and to each shard's rings and store.
@@ -19,6 +21,14 @@ pub fn socket_limit(shard_count: u16) -> usize {
     let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let reserved = RESERVED_FILES + RESERVED_FILES_PER_SHARD * u64::from(shard_count);
     (files - reserved.min(files / 4 * 3)) as usize
+}
+
+/// How long the calling thread has run.
+pub fn thread_cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is a valid place for the one value that the call writes.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Gives this thread's free memory back to the kernel.

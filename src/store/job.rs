@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::disk::{Disk, allow, is_shortage};
 use super::names::RESERVE;
@@ -73,6 +74,8 @@ pub struct GroupWrite {
     pub file: Arc<str>,
     pub offset: u64,
     pub bytes: Vec<u8>,
+    /// Only for statistics.
+    pub(super) sealed_at: Instant,
 }
 
 impl GroupWrite {

@@ -33,6 +33,11 @@ impl Store {
         self.journal.sync_count
     }
 
+    /// How long those took together.
+    pub fn sync_time(&self) -> std::time::Duration {
+        self.journal.sync_time
+    }
+
     /// An operation is on disk once this reaches its ticket.
     #[inline]
     pub fn synced(&self) -> u64 {

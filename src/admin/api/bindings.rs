@@ -14,7 +14,7 @@ use crate::admin::call::{Call, DONE, Reply};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::fields::Fields;
 use crate::admin::json::{merged, table_to_json};
-use crate::admin::listing::Row;
+use crate::admin::listing::{Key, Row};
 use crate::amqp::FieldTable;
 use crate::topology::{
     Binding, BindingRequest, Destination, Planner, QueueDefinition, Request, Topology, Vhost, VhostId,
@@ -78,6 +78,19 @@ impl Row for BindingRow {
 
     fn name(&self) -> &str {
         &self.source
+    }
+
+    fn other_names(&self) -> [&str; 2] {
+        [&self.destination, self.key()]
+    }
+
+    fn quick_key(&self, field: &str) -> Option<Key<'_>> {
+        match field {
+            "source" => Some(Key::Text(self.name().into())),
+            "destination" => Some(Key::Text((&*self.destination).into())),
+            "routing_key" => Some(Key::Text(self.key().into())),
+            _ => None,
+        }
     }
 
     fn age(&self) -> u64 {
@@ -165,8 +178,12 @@ fn find(call: &Call, topology: &Topology) -> ApiResult<BindingRow> {
 }
 
 pub fn list(call: &Call, topology: &Topology) -> ApiResult<Reply> {
+    let with_implicit = call.query("implicit") != Some("false");
     let rows = |vhost| {
-        topology.exchanges_in(vhost).flat_map(move |exchange| rows_from(&exchange.name, vhost, topology))
+        topology
+            .exchanges_in(vhost)
+            .filter(move |exchange| with_implicit || !exchange.name.is_empty())
+            .flat_map(move |exchange| rows_from(&exchange.name, vhost, topology))
     };
     Reply::list(call.vhosts(topology)?.into_iter().flat_map(rows))
 }

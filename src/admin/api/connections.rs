@@ -64,6 +64,12 @@ impl Row for ConnectionRow {
         &self.name
     }
 
+    fn other_names(&self) -> [&str; 2] {
+        let status = &self.client.status;
+        let given = status.client_properties.get("connection_name").and_then(|name| name.as_str());
+        [&status.identity.user, given.unwrap_or("")]
+    }
+
     fn to_json(&self) -> Value {
         let status = &self.client.status;
         let details = without_nulls(json!({

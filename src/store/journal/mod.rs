@@ -5,6 +5,7 @@ mod files;
 pub mod replay;
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use fact::{Fact, GROUP_HEADER_BYTES, GroupHeader, GroupPlace, LaneFact};
@@ -43,6 +44,7 @@ pub struct Journal {
     sealed: u64,
     synced: u64,
     pub sync_count: u64,
+    pub sync_time: Duration,
     last_place: GroupPlace,
     /// A group that found no room, and is to be written again.
     refused: Option<GroupWrite>,
@@ -62,6 +64,7 @@ impl Journal {
             sealed: tail.last_sequence,
             synced: tail.last_sequence,
             sync_count: 0,
+            sync_time: Duration::ZERO,
             last_place: tail.last_place,
             refused: None,
             backoff: Backoff::default(),
@@ -151,7 +154,12 @@ impl Journal {
         self.open[..GROUP_HEADER_BYTES].copy_from_slice(&next);
         self.open.resize(padded, 0);
         (self.salt, self.due_ms) = (self.random.u64(..), None);
-        Some(GroupWrite { file: file.name, offset, bytes: mem::replace(&mut self.open, next) })
+        Some(GroupWrite {
+            file: file.name,
+            offset,
+            bytes: mem::replace(&mut self.open, next),
+            sealed_at: Instant::now(),
+        })
     }
 
     pub fn complete_group(&mut self, group: GroupWrite, result: io::Result<()>) -> Result<(), String> {
@@ -161,6 +169,7 @@ impl Journal {
         }
         self.synced = self.sealed;
         self.sync_count += 1;
+        self.sync_time += group.sealed_at.elapsed();
         if group.bytes.capacity() <= self.most_buffer_bytes {
             self.idle_buffer = group.bytes;
         }
