@@ -53,8 +53,13 @@ function tell(form, text, tone = "") {
 async function agrees(form) {
   const dialog = find("#confirm", HTMLDialogElement);
   if (!dialog) return false;
-  const words = { h2: form.dataset.confirm, p: form.querySelector("span[hidden]")?.textContent, ".solid": mainButton(form).textContent };
-  for (const [selector, text] of Object.entries(words)) dialog.querySelector(selector)?.replaceChildren(text ?? "");
+  const words = {
+    h2: form.dataset.confirm,
+    p: form.querySelector("span[hidden]")?.textContent,
+    ".solid": mainButton(form).textContent,
+  };
+  for (const [selector, text] of Object.entries(words))
+    dialog.querySelector(selector)?.replaceChildren(text ?? "");
   dialog.returnValue = "";
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
@@ -69,7 +74,8 @@ const mainButton = (form) => [...form.querySelectorAll("button")].at(-1) ?? docu
 /** @param {HTMLFormElement} form @param {HTMLElement | null} [submitter] */
 function fieldsOf(form, submitter) {
   const fields = new URLSearchParams();
-  for (const [name, value] of new FormData(form, submitter)) if (typeof value === "string") fields.append(name, value);
+  for (const [name, value] of new FormData(form, submitter))
+    if (typeof value === "string") fields.append(name, value);
   for (const input of form.querySelectorAll("input")) {
     if (input.closest("[data-only-changed]") && input.value === input.defaultValue) fields.delete(input.name);
   }
@@ -102,7 +108,8 @@ function finish(form, text = form.dataset.done ?? "") {
 async function send(form, fields) {
   const reply = await post(form, fields);
   const notices = reply.notices ?? [];
-  if (reply.routed === false) tell(form, "No queue took this message, so it was dropped. Explain its key to see why.", "warn");
+  if (reply.routed === false)
+    tell(form, "No queue took this message, so it was dropped. Explain its key to see why.", "warn");
   else if (reply.dry_run) tell(form, ["The file can be imported.", ...notices].join("\n"), "good");
   else if (notices.length) tell(form, [`${form.dataset.done}.`, ...notices].join("\n"), "warn");
   else finish(form);
@@ -111,7 +118,11 @@ async function send(form, fields) {
 // Tools that work in steps: a dry run counts, and the next press does it.
 
 /** @type {Record<string, string>} */
-const STAYS = { no_origin: "no known origin", no_queue: "their first queue is gone", no_route: "their exchange routes them nowhere" };
+const STAYS = {
+  no_origin: "no known origin",
+  no_queue: "their first queue is gone",
+  no_route: "their exchange routes them nowhere",
+};
 
 /** The form's run, if any. Closing its dialog ends it after the step in progress. @type {WeakMap<HTMLFormElement, symbol>} */
 const runs = new WeakMap();
@@ -145,8 +156,12 @@ async function runSteps(form, fields) {
       step = await post(form, fields);
       fields.set(".cursor", step.cursor);
       [count, examined] = [count + step.count, examined + step.examined];
-      for (const [sums, more] of [[targets, step.targets], [stayed, step.stayed]]) {
-        for (const [name, number] of Object.entries(more)) if (number) sums.set(name, (sums.get(name) ?? 0) + number);
+      for (const [sums, more] of [
+        [targets, step.targets],
+        [stayed, step.stayed],
+      ]) {
+        for (const [name, number] of Object.entries(more))
+          if (number) sums.set(name, (sums.get(name) ?? 0) + number);
       }
       Object.assign(progress, { hidden: false, value: Math.max(examined / step.total || 0, count / limit) });
       tell(form, `${messages(count)} so far. Close this to stop.`);
@@ -160,7 +175,10 @@ async function runSteps(form, fields) {
   const lines = [
     `${messages(count)} ${isDry ? "would be " : ""}${form.dataset.done}.`,
     ...[...targets].slice(0, 10).map(([queue, number]) => `${number.toLocaleString("en")} to “${queue}”.`),
-    ...[...stayed].map(([cause, number]) => `${number.toLocaleString("en")} ${isDry ? "would stay" : "stayed"}: ${STAYS[cause]}.`),
+    ...[...stayed].map(
+      ([cause, number]) =>
+        `${number.toLocaleString("en")} ${isDry ? "would stay" : "stayed"}: ${STAYS[cause]}.`,
+    ),
     ...(step?.stopped ? [`It stopped early: ${step.stopped}`] : []),
   ];
   if (!isDry && !step?.stopped) return finish(form, lines.join(" "));
@@ -207,7 +225,9 @@ function openDialog(opener) {
   if (fill || form.dataset.filled) form.reset();
   form.dataset.filled = opener.dataset.fill ?? "";
   if (fill) {
-    for (const field of /** @type {NodeListOf<HTMLInputElement>} */ (form.querySelectorAll("[name]:not([type=hidden])"))) {
+    for (const field of /** @type {NodeListOf<HTMLInputElement>} */ (
+      form.querySelectorAll("[name]:not([type=hidden])")
+    )) {
       field.value = fill.get(field.name) ?? "";
     }
     form.querySelector("details")?.setAttribute("open", "");
@@ -222,7 +242,8 @@ document.addEventListener("click", (event) => {
   closest(event, "[data-close]")?.closest("dialog")?.close();
   if (closest(event, "#theme")) {
     const root = document.documentElement.dataset;
-    const isDark = root.theme === "system" ? matchMedia("(prefers-color-scheme: dark)").matches : root.theme === "dark";
+    const isDark =
+      root.theme === "system" ? matchMedia("(prefers-color-scheme: dark)").matches : root.theme === "dark";
     root.theme = isDark ? "light" : "dark";
     document.cookie = `leveret-theme=${root.theme}; Max-Age=31536000; SameSite=Lax`;
   }
@@ -251,7 +272,10 @@ document.addEventListener("input", (event) => {
 function localiseTimes(root) {
   for (const time of root.querySelectorAll("time")) {
     time.title = time.dateTime;
-    time.textContent = new Date(time.dateTime).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+    time.textContent = new Date(time.dateTime).toLocaleString(undefined, {
+      dateStyle: "medium",
+      timeStyle: "medium",
+    });
   }
 }
 
@@ -263,26 +287,31 @@ async function refresh() {
   find("#offline", HTMLElement)?.toggleAttribute("hidden", Boolean(text));
   if (!text || address !== location.href || document.querySelector("dialog[open]")) return;
   const fresh = new DOMParser().parseFromString(text, "text/html");
-  const token = (/** @type {Document} */ page) => page.querySelector("meta[name=token]")?.getAttribute("content");
+  const token = (/** @type {Document} */ page) =>
+    page.querySelector("meta[name=token]")?.getAttribute("content");
   if (!response.ok || token(fresh) !== token(document)) return location.reload();
   localiseTimes(fresh);
   const selection = getSelection();
   for (const part of document.querySelectorAll("[data-live]")) {
     const next = fresh.getElementById(part.id);
-    const isInUse = (selection?.type === "Range" && selection.containsNode(part, true)) || part.matches(":active, :has(.plot:hover)");
+    const isInUse =
+      (selection?.type === "Range" && selection.containsNode(part, true)) ||
+      part.matches(":active, :has(.plot:hover)");
     if (!next || isInUse || next.isEqualNode(part)) continue;
     const [focused, scrolled] = [part.querySelector(":focus"), part.querySelector(".scroll")?.scrollLeft];
     const identity = (/** @type {Element} */ control) => control.outerHTML + control.closest("form")?.action;
     part.replaceWith(next);
     next.querySelector(".scroll")?.scrollTo(scrolled ?? 0, 0);
-    const twin = focused && [...next.querySelectorAll("a, button")].find((control) => identity(control) === identity(focused));
+    const twin =
+      focused &&
+      [...next.querySelectorAll("a, button")].find((control) => identity(control) === identity(focused));
     if (twin instanceof HTMLElement) twin.focus({ preventScroll: true });
   }
 }
 
 /** @param {number} seconds */
 async function keepFresh(seconds) {
-  for (let tookMs = 0; ; ) {
+  for (let tookMs = 0; ;) {
     await sleep(Math.max(1000 * seconds, Math.min(REFRESH_SHARE * tookMs, 30_000)));
     const start = performance.now();
     if (!document.hidden && !document.querySelector("dialog[open]")) await refresh();
@@ -315,7 +344,8 @@ document.addEventListener("pointerout", readChart);
 let lastKey = "";
 
 document.addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || closest(event, "input, textarea, select, dialog")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || closest(event, "input, textarea, select, dialog"))
+    return;
   const search = find("[type=search], .filters input:not([type=hidden])", HTMLInputElement);
   if (event.key === "/" && search) {
     event.preventDefault();
