@@ -3,6 +3,7 @@
 mod check;
 mod config;
 mod listeners;
+mod logging;
 mod manage;
 mod serve;
 mod web;

@@ -1,6 +1,5 @@
 //! `leveret serve`: starts the parts in their order, and stops them in the reverse.
 
-use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, mem};
@@ -8,13 +7,10 @@ use std::{fs, mem};
 use rustix::fs::Mode;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
-use super::config::{Config, LogFormat, Service};
+use super::config::{Config, Service};
 use super::listeners::{self, Listeners, Port};
-use super::{Outcome, print, read_text, web};
+use super::{Outcome, logging, print, read_text, web};
 use crate::admin::{self, Admin};
 use crate::amqp::Refusal;
 use crate::control::{self, Control, Limits};
@@ -43,7 +39,7 @@ struct Signals {
 pub fn run(config: Config, data_folder: &Path) -> Outcome {
     shard::prepare_process();
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
-    start_logging(&config);
+    logging::start(&config);
     if !config.unused.is_empty() {
         tracing::warn!("these settings have no effect in Leveret: {}", config.unused.join(", "));
     }
@@ -58,21 +54,6 @@ pub fn run(config: Config, data_folder: &Path) -> Outcome {
         web::remove_owner(data_folder);
         outcome
     })
-}
-
-fn start_logging(config: &Config) {
-    let level = config.log_level.unwrap_or(LevelFilter::INFO);
-    // glommio warns of each buffer that it could not lock in memory, though we use none.
-    let filter = Targets::new().with_target("leveret", level).with_default(level.min(LevelFilter::ERROR));
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    let lines = match config.log_format {
-        LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).boxed(),
-    };
-    tracing_subscriber::registry().with(lines.with_filter(filter)).init();
 }
 
 fn start(config: Config, data_folder: &Path) -> Outcome<Running> {

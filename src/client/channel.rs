@@ -90,6 +90,7 @@ pub(super) struct Channel {
     pub deferred: Vec<u8>,
     pub replayed: usize,
     pub last_queue: Option<Arc<str>>,
+    pub declared_at_ms: u64,
 
     pub assembly: Option<Box<Assembly>>,
     pub route: RouteCache,
@@ -120,6 +121,7 @@ impl Channel {
             deferred: Vec::new(),
             replayed: 0,
             last_queue: None,
+            declared_at_ms: 0,
             assembly: None,
             route: RouteCache::default(),
             confirms: None,
@@ -278,8 +280,8 @@ impl Channel {
             Method::BasicQos { prefetch_size, .. } => {
                 return refuse(ReplyCode::NotImplemented, &format!("prefetch_size!=0 ({prefetch_size})"));
             }
-            Method::ConfirmSelect { no_wait } => self.select_confirms(no_wait, session)?,
-            Method::TxSelect => self.select_transactions(session)?,
+            Method::ConfirmSelect { no_wait } => self.select_confirms(no_wait, session, context)?,
+            Method::TxSelect => self.select_transactions(session, context)?,
             Method::TxCommit => self.commit(session, context)?,
             Method::TxRollback => self.roll_back(session)?,
             Method::ChannelOpen => return refuse(ReplyCode::ChannelError, "second 'channel.open' seen"),

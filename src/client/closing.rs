@@ -10,6 +10,8 @@ use crate::topology::{Access, Request, Resource};
 
 /// How long a client has to answer `connection.close`, and to read its last bytes.
 const CLOSE_TIMEOUT_MS: u64 = 2000;
+/// How long a closing client's last requests may wait for it to read their answers.
+const DRAIN_TIMEOUT_MS: u64 = 30_000;
 
 impl Connection {
     /// Closes it with 320. What it holds goes back without counting as a failed delivery.
@@ -48,6 +50,9 @@ impl Connection {
     }
 
     pub(super) fn fail(&mut self, fault: Fault, context: &mut Context) {
+        if self.is_disconnected {
+            return self.drain(false, context);
+        }
         if self.session.muted || matches!(self.phase, Phase::Leaving { .. } | Phase::Done) {
             return;
         }
@@ -60,29 +65,33 @@ impl Connection {
                 .send(0, Method::ConnectionClose { reply_code, reply_text, class_id, method_id });
         });
         self.session.muted = true;
+        let mut honours_acks = !self.counts_returns;
         for channel in self.channels.values_mut() {
+            honours_acks &= channel.deferred.is_empty() && channel.assembly.is_none();
             channel.drop_deferred(&mut self.session);
             channel.halt_consumers(context);
         }
         self.deadline_ms = context.now.clock_ms + CLOSE_TIMEOUT_MS;
         match self.phase {
             Phase::Draining { .. } => self.flush_all(context),
-            _ => self.phase = Phase::AwaitingCloseOk,
+            _ => self.phase = Phase::AwaitingCloseOk { honours_acks },
         }
     }
 
     /// An ack that crossed our `connection.close` is honoured, or a clean stop would redeliver its message.
-    pub(super) fn handle_while_closing(&mut self, frame: Frame, context: &mut Context) {
+    /// That ends with the first frame that is discarded: a later ack may cover a nacked tag, or rely on a publish.
+    pub(super) fn handle_while_closing(&mut self, frame: Frame, honours_acks: bool, context: &mut Context) {
         let method = (frame.kind == FrameKind::Method).then(|| Method::decode(frame.payload).ok()).flatten();
         match (method, self.channels.get_mut(&frame.channel)) {
             (Some(Method::ConnectionCloseOk), _) => self.drain(false, context),
             (Some(Method::ConnectionClose { .. }), _) => self.drain(true, context),
-            (Some(Method::BasicAck { delivery_tag, multiple }), Some(channel)) if !self.counts_returns => {
+            (Some(Method::BasicAck { delivery_tag, multiple }), Some(channel)) if honours_acks => {
                 // An unknown tag can no longer be reported.
                 let _ = channel.settle(delivery_tag, multiple, Verdict::Ack, context);
                 channel.settlements.flush(channel.id, context);
             }
-            _ => {}
+            _ if frame.kind == FrameKind::Heartbeat => {}
+            _ => self.phase = Phase::AwaitingCloseOk { honours_acks: false },
         }
     }
 
@@ -92,18 +101,17 @@ impl Connection {
         self.drain(false, context);
     }
 
-    /// The socket is gone.
+    /// The socket is gone. Frames that only wait for credit are still handled.
     pub fn disconnect(&mut self, context: &mut Context) {
-        self.is_disconnected = true;
-        self.hang_up(context);
+        (self.is_disconnected, self.session.muted) = (true, true);
         self.session.output.clear();
         self.resume(context);
     }
 
     pub(super) fn drain(&mut self, answer: bool, context: &mut Context) {
-        if !matches!(self.phase, Phase::Draining { .. } | Phase::Leaving { .. } | Phase::Done) {
+        if !self.is_ending() {
             self.phase = Phase::Draining { answer };
-            self.deadline_ms = u64::MAX;
+            self.deadline_ms = context.now.clock_ms + DRAIN_TIMEOUT_MS;
         }
         self.flush_all(context);
     }

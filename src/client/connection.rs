@@ -20,6 +20,7 @@ use crate::topology::Outcome;
 
 /// Past this, one channel's wait for an answer holds up the others of its connection.
 const DEFERRED_BYTES: usize = 256 * 1024;
+const FINISH_RETRY_MS: u64 = 100;
 
 pub(super) enum Phase {
     ProtocolHeader,
@@ -32,7 +33,9 @@ pub(super) enum Phase {
     Admission,
     Running,
     /// The broker has sent `connection.close`. Settlements that were on their way still count.
-    AwaitingCloseOk,
+    AwaitingCloseOk {
+        honours_acks: bool,
+    },
     /// Its channels are finishing what they were sent, and closing. `answer` is whether to send `close-ok`.
     Draining {
         answer: bool,
@@ -80,6 +83,8 @@ pub struct Connection {
     pub(super) pulse: super::keepalive::Pulse,
     /// The end of the handshake, of the wait for `close-ok`, or of the next half of a heartbeat.
     pub(super) deadline_ms: u64,
+    /// When to ask again whether it may finish a message during an alarm.
+    pub(super) retry_ms: u64,
 }
 
 impl Connection {
@@ -96,6 +101,8 @@ impl Connection {
             buffered_bytes: 0,
             consumer_deadline_ms: u64::MAX,
             has_exclusive_queues: false,
+            gets: Default::default(),
+            consumer_bytes: Default::default(),
             counters: Default::default(),
         };
         Self {
@@ -122,6 +129,7 @@ impl Connection {
             received_bytes: 0,
             sent_bytes: 0,
             pulse: Default::default(),
+            retry_ms: u64::MAX,
             deadline_ms: context.now.clock_ms + context.settings.handshake_timeout_ms,
         }
     }
@@ -155,10 +163,12 @@ impl Connection {
         self.session.output.pending()
     }
 
-    pub fn sent(&mut self, count: usize, context: &mut Context) {
+    /// True if something waited for room in the output, and needs [`resume`](Self::resume).
+    pub fn sent(&mut self, count: usize, context: &mut Context) -> bool {
         self.session.output.advance(count);
         self.sent_bytes += count as u64;
-        self.resume(context);
+        self.return_credit(context);
+        self.is_stalled || !self.deferring.is_empty() || !self.session.gets.line.is_empty()
     }
 
     pub fn receive(&mut self, mut bytes: &[u8], context: &mut Context) {
@@ -205,9 +215,7 @@ impl Connection {
         let mut rest = input;
         self.is_stalled = false;
         while !rest.is_empty() && !self.is_stalled {
-            if self.is_garbled
-                || matches!(self.phase, Phase::Draining { .. } | Phase::Leaving { .. } | Phase::Done)
-            {
+            if self.is_garbled || self.is_ending() {
                 return input.len();
             }
             let before = rest.len();
@@ -311,14 +319,17 @@ impl Connection {
         }
         if blocked {
             self.set_blocked(context.alarm.cause.as_deref());
+            if self.session.buffered_bytes > 0 {
+                self.retry_ms = context.now.clock_ms + FINISH_RETRY_MS;
+            }
         }
         handled
     }
 
     /// A frame for the connection itself, or for a channel when the connection is not running.
     fn handle_own(&mut self, frame: Frame, context: &mut Context) -> Handled {
-        if let Phase::AwaitingCloseOk = self.phase {
-            self.handle_while_closing(frame, context);
+        if let Phase::AwaitingCloseOk { honours_acks } = self.phase {
+            self.handle_while_closing(frame, honours_acks, context);
             return Ok(());
         }
         let method = match frame.kind {
@@ -414,10 +425,26 @@ impl Connection {
         if self.is_stalled {
             self.parse_kept(context);
         }
+        if self.is_disconnected {
+            self.session.output.clear();
+            let is_reading_on = matches!(self.phase, Phase::Running) && self.is_stalled && !self.is_blocked;
+            if !is_reading_on && !self.is_ending() {
+                self.drain(false, context);
+            }
+        }
         self.flush(context);
+        self.return_credit(context);
+    }
+
+    fn return_credit(&mut self, context: &mut Context) {
         if !self.session.muted {
             self.session.flow.return_credit(self.session.address(), self.output().len(), context.post);
         }
+    }
+
+    /// Whether it takes no more frames.
+    pub(super) fn is_ending(&self) -> bool {
+        matches!(self.phase, Phase::Draining { .. } | Phase::Leaving { .. } | Phase::Done)
     }
 
     /// Ends a round for the channels that took part in it.
@@ -434,13 +461,14 @@ impl Connection {
                 self.channels.remove(&number);
             }
         }
+        self.session.send_gets(context);
         if let Phase::Draining { answer } = self.phase
             && self.channels.is_empty()
         {
             self.leave(answer, context);
         }
         if self.session.buffered_bytes == 0 || self.is_stalled || self.session.muted {
-            context.alarm.finisher.take_if(|finisher| *finisher == self.session.id);
+            context.alarm.finisher.take_if(|&mut (finisher, _)| finisher == self.session.id);
         }
     }
 
@@ -466,6 +494,6 @@ fn has_room(session: &Session) -> bool {
 fn is_blocked(frame: Frame, connection: ConnectionId, context: &mut Context) -> bool {
     match frame.kind {
         FrameKind::Method => MethodId::of(frame.payload) == Some(MethodId::BASIC_PUBLISH),
-        _ => *context.alarm.finisher.get_or_insert(connection) != connection,
+        _ => !context.alarm.lets_finish(connection, context.now.clock_ms),
     }
 }

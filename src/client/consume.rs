@@ -8,15 +8,13 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use super::Context;
 use super::channel::{Channel, Waiting};
 use super::reply_to::PSEUDO_QUEUE;
-use super::session::Session;
+use super::session::{Session, Share};
 use crate::amqp::{FieldTable, Method, Refusal, ReplyCode, Table, Value};
 use crate::message::{Now, QueueId};
 use crate::queue::{
     ConsumerSlot, MAX_UNACKNOWLEDGED, Operation, Pace, Reading, SourceSlot, Start, Subscription,
 };
 use crate::topology::{Access, QueueDefinition, QueueKind, parse_max_age};
-
-const MAX_CONSUMERS: usize = 65_536;
 
 /// Where deliveries come from: a consumer, or one `basic.get`. It lasts until the last of them is settled.
 pub(super) struct Source {
@@ -30,6 +28,7 @@ pub(super) struct Source {
     pub no_ack: bool,
     pub exclusive: bool,
     pub arguments: FieldTable,
+    pub share: Option<Share>,
     pub pace: Pace,
     pub timeout_ms: u64,
     pub phase: Phase,
@@ -59,6 +58,7 @@ impl Source {
             no_ack,
             exclusive: false,
             arguments: FieldTable::default(),
+            share: None,
             pace: Pace::default(),
             timeout_ms: timeout_ms.unwrap_or(u64::MAX),
             phase: Phase::Running,
@@ -150,7 +150,8 @@ impl Channel {
         }
         let source = self.sources.insert(Source::new(queue, no_ack, context)) as SourceSlot;
         self.waiting = Some(Waiting::Get { name: queue.name.clone(), source });
-        context.post.operate(self.id, queue.id, Operation::Get);
+        session.gets.line.push_back((self.id, queue.id));
+        session.send_gets(context);
         Ok(())
     }
 
@@ -177,6 +178,7 @@ impl Channel {
         let exclusive = exclusive && queue.kind == QueueKind::Classic;
         let mut source =
             Source { exclusive, arguments: arguments.into(), ..Source::new(queue, no_ack, context) };
+        source.share = Some(session.admit_consumer(arguments.as_bytes().len())?);
         source.pace.prefetch = if no_ack { 0 } else { self.prefetch.per_consumer };
         source.pace.channel_wide = self.prefetch.channel_wide;
 
@@ -201,11 +203,8 @@ impl Channel {
     }
 
     pub fn new_tag(&self, asked: &str) -> Result<Arc<str>, Refusal> {
-        let refuse = |text| Err(Refusal::new(ReplyCode::NotAllowed, text));
         if self.consumer_tags.contains_key(asked) || self.is_reply_tag(asked) {
-            refuse(format!("attempt to reuse consumer tag '{asked}'"))
-        } else if self.consumer_tags.len() >= MAX_CONSUMERS {
-            refuse(format!("reached maximum ({MAX_CONSUMERS}) of consumers per channel"))
+            Err(Refusal::new(ReplyCode::NotAllowed, format!("attempt to reuse consumer tag '{asked}'")))
         } else if asked.is_empty() {
             Ok(format!("amq.ctag-{}", URL_SAFE_NO_PAD.encode(fastrand::u128(..).to_le_bytes())).into())
         } else {

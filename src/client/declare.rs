@@ -179,6 +179,7 @@ impl Channel {
             context.post.operate(self.id, queue.id, Operation::Count { renew: true });
         } else {
             session.has_exclusive_queues |= exclusive;
+            self.declared_at_ms = context.now.clock_ms;
             let (name, connection, arguments) = (name.to_string(), Some(session.id), arguments.into());
             request = Some(Request::DeclareQueue {
                 vhost,

@@ -48,6 +48,10 @@ impl Channel {
                 self.unsent.push_back((held, redelivered));
             }
         }
+        // The queue has charged for it, whether or not it can be sent.
+        if remaining.is_none() {
+            session.flow.delivered(source.shard, delivery.message.flat_len());
+        }
         if !reachable {
             return;
         }
@@ -58,7 +62,6 @@ impl Channel {
         } else {
             let consumer_tag = source.tag.as_deref().unwrap_or_default().as_bytes();
             amqp::write_deliver(out, number, consumer_tag, tag, redelivered, view.exchange, view.key);
-            session.flow.delivered(source.shard, delivery.message.flat_len());
         }
         let added = match source.kind {
             QueueKind::Stream => Some(("x-stream-offset", position)),

@@ -5,10 +5,13 @@ use super::channel::{Channel, Waiting};
 use super::consume::Phase;
 use super::declare::no_queue;
 use super::session::{Handled, Session};
-use crate::amqp::{Method, Refusal};
+use crate::amqp::{Method, Refusal, ReplyCode};
 use crate::message::Parcel;
 use crate::queue::{Answer, Event};
 use crate::topology::Request;
+
+/// How long a declare waits for a deleted queue of its name to go. Only a full disk makes that slow.
+const DELETION_WAIT_MS: u64 = 5000;
 
 impl Channel {
     #[inline(always)]
@@ -54,6 +57,7 @@ impl Channel {
         context: &mut Context,
     ) -> Result<(), Refusal> {
         let Some(waiting) = self.waiting.take() else { return Ok(()) };
+        session.gets.under_way -= usize::from(matches!(waiting, Waiting::Get { .. }));
         let (message_count, consumer_count) = match *answer {
             Answer::Counts { messages, consumers } => (messages.try_into().unwrap_or(u32::MAX), consumers),
             _ => (0, 0),
@@ -69,6 +73,10 @@ impl Channel {
             }
             // It was on its way out, so this declare makes its successor.
             (Waiting::Declare { name, request: Some(request), no_wait }, Answer::Gone) => {
+                if context.now.clock_ms > self.declared_at_ms + DELETION_WAIT_MS {
+                    let text = format!("queue '{name}' is being deleted, and that cannot be stored yet");
+                    return Err(Refusal::new(ReplyCode::ResourceError, text));
+                }
                 context.post.request((*request).clone(), Some(self.id));
                 self.waiting = Some(Waiting::Declare { name, request: Some(request), no_wait });
             }

@@ -85,10 +85,20 @@ impl HeldList {
     }
 
     /// Takes back what a transaction had settled.
-    pub fn restore(&mut self, held: impl Iterator<Item = Held>) {
-        self.entries.retain(|(_, live)| *live);
-        held.for_each(|held| self.push(held));
-        self.entries.make_contiguous().sort_by_key(|(held, _)| held.tag);
+    pub fn restore(&mut self, settled: impl DoubleEndedIterator<Item = Held>) {
+        let mut squeezed_out = Vec::new();
+        for held in settled.rev() {
+            match self.entries.binary_search_by_key(&held.tag, |(held, _)| held.tag) {
+                Ok(index) => self.entries[index].1 = true,
+                Err(0) => self.entries.push_front((held, true)),
+                Err(_) => squeezed_out.push((held, true)),
+            }
+            self.count += 1;
+        }
+        if !squeezed_out.is_empty() {
+            self.entries.extend(squeezed_out);
+            self.entries.make_contiguous().sort_by_key(|(held, _)| held.tag);
+        }
     }
 }
 

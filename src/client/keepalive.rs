@@ -24,7 +24,8 @@ impl Connection {
     /// When it next needs [`Connection::tick`].
     #[inline]
     pub fn deadline(&self) -> Option<u64> {
-        Some(self.deadline_ms.min(self.session.consumer_deadline_ms)).filter(|&deadline| deadline != u64::MAX)
+        Some(self.deadline_ms.min(self.retry_ms).min(self.session.consumer_deadline_ms))
+            .filter(|&deadline| deadline != u64::MAX)
     }
 
     pub(super) fn schedule_pulse(&mut self, now: Now) {
@@ -33,6 +34,7 @@ impl Connection {
     }
 
     pub fn tick(&mut self, context: &mut Context) {
+        self.retry_ms = u64::MAX;
         if self.session.consumer_deadline_ms <= context.now.clock_ms {
             self.time_out_consumers(context);
         }

@@ -50,6 +50,7 @@ impl Channel {
     }
 
     pub fn halt_consumers(&mut self, context: &mut Context) {
+        self.prefetch.wanting.clear();
         for source in self.consumer_tags.values().copied().collect::<Vec<_>>() {
             self.halt(source, context);
         }

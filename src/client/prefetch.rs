@@ -31,7 +31,8 @@ impl Channel {
             self.prefetch.per_consumer = count;
         }
         let follows = !global && session.capabilities.qos_updates_consumers;
-        for (_, source) in &mut self.sources {
+        for &slot in self.consumer_tags.values() {
+            let source = &mut self.sources[slot as usize];
             let pace = Pace {
                 prefetch: if follows && !source.no_ack { count } else { source.pace.prefetch },
                 channel_wide: if source.can_be_metered() { self.prefetch.channel_wide } else { 0 },

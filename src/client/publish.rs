@@ -217,13 +217,23 @@ fn same(one: &[u8], other: &[u8]) -> bool {
 }
 
 impl Channel {
-    pub fn select_confirms(&mut self, no_wait: bool, session: &mut Session) -> Result<(), Refusal> {
+    pub fn select_confirms(
+        &mut self,
+        no_wait: bool,
+        session: &mut Session,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
         if self.transaction.is_some() {
             return Err(Refusal::precondition("cannot switch from tx to confirm mode"));
         }
-        self.confirms.get_or_insert_with(Confirms::default);
+        self.start_confirms(context);
         self.reply(no_wait, Method::ConfirmSelectOk, session);
         Ok(())
+    }
+
+    pub fn start_confirms(&mut self, context: &mut Context) {
+        self.confirms.get_or_insert_with(Confirms::default);
+        context.post.start_afresh(Origin::Channel(self.id));
     }
 
     /// `whole` is the same message in a block of its own, if it has one.

@@ -1,17 +1,25 @@
 //! What the channels of one connection share, and what the connections of one shard share.
 
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::Settings;
 use super::flow::Flow;
 use super::output::Output;
 use crate::amqp::{MethodId, Refusal, ReplyCode};
-use crate::message::{ConnectionId, Now};
-use crate::queue::{ChannelId, Post};
+use crate::message::{ConnectionId, Now, QueueId};
+use crate::queue::{ChannelId, Operation, Post};
 use crate::topology::{Access, Resource, Routes, Topology, VhostId};
 
 /// What a connection may hold in unfinished messages and open transactions, unless one message may be larger.
 const BUFFERED_BYTES: usize = 256 << 20;
+/// What a connection's consumers may take, at this much each and their arguments.
+const CONSUMERS_BYTES: usize = 64 << 20;
+const CONSUMER_BYTES: usize = 512;
+const GETS_UNDER_WAY: usize = 8;
+const FINISHER_SILENCE_MS: u64 = 1000;
 
 pub struct Context<'a> {
     pub topology: &'a Topology,
@@ -30,7 +38,34 @@ pub struct Alarm {
     pub cause: Option<Arc<str>>,
     /// The one connection that may go on with a half-received message. If none could, the memory that such
     /// messages hold would never come back; if all could, it would have no bound.
-    pub finisher: Option<ConnectionId>,
+    pub(super) finisher: Option<(ConnectionId, u64)>,
+}
+
+impl Alarm {
+    /// A finisher that falls silent loses its turn.
+    pub(super) fn lets_finish(&mut self, connection: ConnectionId, now_ms: u64) -> bool {
+        let is_free = self.finisher.is_none_or(|(other, until_ms)| other == connection || until_ms <= now_ms);
+        if is_free {
+            self.finisher = Some((connection, now_ms + FINISHER_SILENCE_MS));
+        }
+        is_free
+    }
+}
+
+/// The answer to a get takes no credit, so only a few may be on their way to one connection.
+#[derive(Default)]
+pub(super) struct Gets {
+    pub line: VecDeque<(ChannelId, QueueId)>,
+    pub under_way: usize,
+}
+
+/// A consumer's part of what its connection may hold, which comes back when it is dropped.
+pub(super) struct Share(Rc<Cell<usize>>, usize);
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.set(self.0.get() - self.1);
+    }
 }
 
 /// Who a connection is, once it is open.
@@ -64,6 +99,8 @@ pub(super) struct Session {
     /// When the oldest unacknowledged delivery may have timed out.
     pub consumer_deadline_ms: u64,
     pub has_exclusive_queues: bool,
+    pub gets: Gets,
+    pub consumer_bytes: Rc<Cell<usize>>,
     pub counters: super::ClientCounters,
 }
 
@@ -75,6 +112,27 @@ impl Session {
 
     pub fn check(&self, access: Access, resource: Resource, context: &Context) -> Result<(), Refusal> {
         context.topology.check(&self.identity.user, self.identity.vhost, access, resource)
+    }
+
+    pub fn send_gets(&mut self, context: &mut Context) {
+        while self.gets.under_way < GETS_UNDER_WAY
+            && (self.muted || !self.flow.is_overrun(self.output.pending().len()))
+            && let Some((channel, queue)) = self.gets.line.pop_front()
+        {
+            self.gets.under_way += 1;
+            context.post.operate(channel, queue, Operation::Get);
+        }
+    }
+
+    pub fn admit_consumer(&self, argument_bytes: usize) -> Result<Share, Refusal> {
+        let bytes = CONSUMER_BYTES + argument_bytes;
+        if self.consumer_bytes.get() + bytes > CONSUMERS_BYTES {
+            let text =
+                format!("this connection's consumers and their arguments exceed {CONSUMERS_BYTES} bytes");
+            return Err(Refusal::new(ReplyCode::NotAllowed, text));
+        }
+        self.consumer_bytes.update(|total| total + bytes);
+        Ok(Share(self.consumer_bytes.clone(), bytes))
     }
 
     pub fn buffer(&mut self, bytes: usize, context: &Context) -> Result<(), Refusal> {

@@ -4,7 +4,6 @@ use std::mem;
 
 use super::Context;
 use super::channel::{Channel, Waiting};
-use super::confirms::Confirms;
 use super::held::Held;
 use super::publish::Targets;
 use super::session::Session;
@@ -49,12 +48,17 @@ impl Transaction {
 }
 
 impl Channel {
-    pub fn select_transactions(&mut self, session: &mut Session) -> Result<(), Refusal> {
+    pub fn select_transactions(
+        &mut self,
+        session: &mut Session,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
         if self.transaction.is_none() {
             if self.confirms.is_some() {
                 return Err(Refusal::precondition("cannot switch from confirm to tx mode"));
             }
-            (self.transaction, self.confirms) = (Some(Box::default()), Some(Confirms::default()));
+            self.transaction = Some(Box::default());
+            self.start_confirms(context);
         }
         self.send(Method::TxSelectOk, session);
         Ok(())
@@ -111,10 +115,9 @@ impl Channel {
 
     pub fn roll_back(&mut self, session: &mut Session) -> Result<(), Refusal> {
         let transaction = self.take_transaction(session)?;
-        if !transaction.settlements.is_empty() {
-            self.held.restore(transaction.settlements.into_iter().map(|(held, _)| held));
-            session.consumer_deadline_ms = session.consumer_deadline_ms.min(self.consumer_deadline());
-        }
+        let deadlines = transaction.settlements.iter().map(|(held, _)| held.deadline_ms);
+        session.consumer_deadline_ms = deadlines.fold(session.consumer_deadline_ms, u64::min);
+        self.held.restore(transaction.settlements.into_iter().map(|(held, _)| held));
         self.send(Method::TxRollbackOk, session);
         Ok(())
     }

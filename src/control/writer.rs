@@ -99,7 +99,9 @@ impl Writer {
             }
             planner.roll_back(0);
             self.reply(reply_to, Err(full.clone()));
-            if reply_to.is_none() || matches!(request, Request::ConnectionGone(_)) {
+            if reply_to.is_none()
+                || matches!(request, Request::ConnectionGone(_) | Request::DeleteQueue { .. })
+            {
                 postponed.push((request, None));
             }
         }

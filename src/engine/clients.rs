@@ -196,11 +196,12 @@ impl Engine {
     }
 
     pub fn sent(&mut self, id: ConnectionId, count: usize) {
-        let unsent = self.output(id).len() - count;
-        let visited = self.visit(id, |connection, context| connection.sent(count, context));
-        // Room in the output may have let it take frames that had to wait, and answer them.
-        if visited.is_some_and(|client| client.connection.output().len() > unsent) {
-            self.follow_up(id);
+        let mut waited = false;
+        self.visit(id, |connection, context| waited = connection.sent(count, context));
+        // It goes on in the next turn, so that what it then says to other shards leaves before its output.
+        if waited {
+            self.stir(id, |_, _| {});
+            self.is_stale = true;
         }
     }
 

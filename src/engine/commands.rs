@@ -32,8 +32,12 @@ impl Engine {
             match (command, &origin) {
                 (&Command::From(next), _) => (origin, outcome) = (next, Intake::default()),
                 (&Command::Publish { queue, message, durable }, _) => {
-                    // A queue that was deleted meanwhile drops it, as if it had come a moment later.
-                    let Some(hosted) = self.queues.get_mut(&queue) else { continue };
+                    // A queue that was deleted meanwhile drops a client's message, as if that had come a moment
+                    // later. A move goes back to its source, to be routed again.
+                    let Some(hosted) = self.queues.get_mut(&queue) else {
+                        outcome.refused |= matches!(origin, Origin::Queue(_));
+                        continue;
+                    };
                     let queue = hosted.mark(&mut self.dirty);
                     let intake = queue.publish(origin, &parcel.message(message), durable, &mut self.shared);
                     outcome.refused |= intake.refused;

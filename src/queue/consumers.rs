@@ -193,8 +193,12 @@ impl Consumers {
         self.release_reserved(slot);
         let consumer = self.all.remove(slot as usize);
         self.successors.remove(&consumer.rank);
-        if let Some(stalled) = self.stalled.get_mut(&consumer.link) {
-            stalled.retain(|&other| other != slot);
+        if let Some(stalled) =
+            self.stalled.get_mut(&consumer.link).filter(|list| list.len() > 2 * self.all.len())
+        {
+            stalled.sort_unstable();
+            stalled.dedup();
+            stalled.retain(|&other| self.all.contains(other as usize));
         }
         if self.ready.len() > 2 * self.all.len() {
             self.ready.retain(|rank| is_current(&self.all, rank));
@@ -250,7 +254,10 @@ impl Consumers {
 
     pub fn link_refilled(&mut self, link: LinkKey) {
         for slot in self.stalled.remove(&link).unwrap_or_default() {
-            self.release(slot, State::Stalled);
+            // It may have left, and to offer its successor in the slot does no harm.
+            if self.all.contains(slot as usize) {
+                self.release(slot, State::Stalled);
+            }
         }
     }
 

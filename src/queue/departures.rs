@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
+use foldhash::HashSet;
 use slab::Slab;
 
 use super::backlog::span_of;
@@ -45,6 +46,7 @@ struct Move {
     message: Message,
     targets: u32,
     unconfirmed: u32,
+    lost_targets: u32,
     /// A purge has settled it here already.
     purged: bool,
 }
@@ -66,6 +68,8 @@ pub(super) struct Departures {
     /// One for each publish to a target, by the sequence number that its confirm names.
     attempts: Slab<(usize, QueueId)>,
     refused: Vec<usize>,
+    /// Those that refused. Later dead letters for them wait in line too, or they would overtake.
+    full_targets: HashSet<QueueId>,
     /// At-least-once dead letters that have no route yet.
     unrouted: Vec<(Option<u8>, Entry, Reason)>,
     retry_at_ms: u64,
@@ -144,6 +148,7 @@ impl Queue {
     pub(super) fn depart(&mut self, context: &mut Context) {
         let (id, Some(departures)) = (self.id(), &mut self.departures) else { return };
         if !context.is_stopping && departures.retry_at().is_some_and(|at| at <= context.now.clock_ms) {
+            departures.full_targets.clear();
             for attempt in mem::take(&mut departures.refused) {
                 departures.attempt(id, attempt, context);
             }
@@ -227,11 +232,26 @@ impl Queue {
         let (id, departures) = (self.id(), self.departures());
         departures.move_bytes += message.flat_len();
         let targets = context.routes.queues.len() as u32;
-        let leaving = Move { lane, span, cause, due, message, targets, unconfirmed: targets, purged: false };
+        let leaving = Move {
+            lane,
+            span,
+            cause,
+            due,
+            message,
+            targets,
+            unconfirmed: targets,
+            lost_targets: 0,
+            purged: false,
+        };
         let slot = departures.moves.insert(leaving);
         for index in 0..context.routes.queues.len() {
-            let attempt = departures.attempts.insert((slot, context.routes.queues[index]));
-            departures.attempt(id, attempt, context);
+            let target = context.routes.queues[index];
+            let attempt = departures.attempts.insert((slot, target));
+            if matches!(cause, Cause::Died(_)) && departures.full_targets.contains(&target) {
+                departures.refused.push(attempt);
+            } else {
+                departures.attempt(id, attempt, context);
+            }
         }
     }
 
@@ -348,15 +368,8 @@ impl Queue {
     }
 
     fn accept(&mut self, attempt: usize, context: &mut Context) {
-        let target = self.departures().attempts[attempt].1;
         let Some(leaving) = self.end_attempt(attempt) else { return };
         match leaving.cause {
-            // A deleted queue confirms what it drops.
-            Cause::Errand(Some(key))
-                if leaving.targets == 1 && context.topology.queue_by_id(target).is_none() =>
-            {
-                return self.take_back(key, &leaving, target, context);
-            }
             Cause::Errand(Some(key)) => {
                 self.errand_arrived(key, leaving.weight(), Arrival::Accepted, context)
             }
@@ -390,16 +403,44 @@ impl Queue {
             let weight = leaving.weight();
             self.errand_arrived(key, weight, Arrival::Delayed(target), context);
         }
+        if context.topology.queue_by_id(target).is_none() {
+            return self.lose_target(attempt, context);
+        }
         let departures = self.departures();
         let leaving = &departures.moves[slot];
         let crowded = departures.refused.len() >= MAX_MOVES / 2 || departures.move_bytes >= MAX_MOVE_BYTES;
         if crowded && leaving.cause == Cause::Due && leaving.targets == 1 {
-            let Some(Move { span, due: Some(due), message, .. }) = self.end_attempt(attempt) else { return };
-            self.backlog.restore(due.lane, span);
-            let later = Due { due_ms: context.now.clock_ms + POSTPONE_MS, ..due };
-            return self.schedule_again(later, &message, span.durable);
+            let leaving = self.end_attempt(attempt).expect("it was the only attempt");
+            return self.postpone(&leaving, context.now.clock_ms + POSTPONE_MS);
         }
         departures.retry_soon(context.now.clock_ms);
         departures.refused.push(attempt);
+        departures.full_targets.insert(target);
+    }
+
+    fn postpone(&mut self, leaving: &Move, due_ms: u64) {
+        let due = leaving.due.expect("a delay comes from the schedule");
+        self.backlog.restore(due.lane, leaving.span);
+        self.schedule_again(Due { due_ms, ..due }, &leaving.message, leaving.span.durable);
+    }
+
+    /// The target was deleted. A message that reached no other target is routed again.
+    fn lose_target(&mut self, attempt: usize, context: &mut Context) {
+        let departures = self.departures();
+        let leaving = &mut departures.moves[departures.attempts[attempt].0];
+        leaving.lost_targets += 1;
+        if leaving.lost_targets < leaving.targets || leaving.purged {
+            return self.accept(attempt, context);
+        }
+        let leaving = self.end_attempt(attempt).expect("it was the last attempt");
+        match (leaving.cause, leaving.lane) {
+            (Cause::Due, _) => self.postpone(&leaving, context.now.clock_ms),
+            (Cause::Died(reason), Some(lane)) => self.die(lane, leaving.span, reason, context),
+            (Cause::Errand(_), Some(lane)) => self.backlog.restore(lane, leaving.span),
+            (_, None) => {
+                self.count_drop(Loss::Unroutable, 1, context);
+                self.settle_departed(None, leaving.span, context);
+            }
+        }
     }
 }

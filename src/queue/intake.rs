@@ -41,6 +41,9 @@ impl Queue {
             _ => view.priority.min(settings.max_priority),
         };
         let from_client = matches!(origin, Origin::Channel(_));
+        if self.condemned && !from_client {
+            return Intake { refused: true, durable: false };
+        }
         let twin_id =
             if settings.deduplication.is_some() && from_client { Deduplicator::id_of(message) } else { None };
         let may_refuse = settings.overflow != Overflow::DropHead;

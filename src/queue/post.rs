@@ -106,6 +106,13 @@ impl Post {
         outbox
     }
 
+    /// Keeps the outcome of its earlier, unconfirmed publishes out of its next confirm.
+    pub fn start_afresh(&mut self, origin: Origin) {
+        for outbox in self.outboxes.iter_mut().filter(|outbox| outbox.from == Some(origin)) {
+            outbox.commands.push(Command::From(origin));
+        }
+    }
+
     pub fn command(&mut self, channel: ChannelId, shard: u16, command: Command) {
         self.from(Origin::Channel(channel), shard).commands.push(command);
     }

@@ -92,7 +92,7 @@ impl Sockets {
         };
         let key = self.sockets.vacant_key() as u32;
         if let Err(error) = poller.watch_socket(&stream, key) {
-            return tracing::warn!(client = %remote, "cannot watch a new connection: {error}");
+            return tracing::warn!(peer = %remote, "cannot watch a new connection: {error}");
         }
         let peer = Peer { remote, local, tls: tls.is_some(), certificate_name: None };
         let deadline_ms = now.clock_ms.saturating_add(self.handshake_timeout_ms);
@@ -248,7 +248,7 @@ impl Sockets {
         if let Stage::Handshake(waiting) = &self.sockets[key as usize].stage
             && error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>())
         {
-            tracing::info!(client = %waiting.0.remote, "TLS handshake failed: {error}");
+            tracing::info!(peer = %waiting.0.remote, "TLS handshake failed: {error}");
             // The client is owed the alert that says why.
             if self.linger(key, engine).is_ok() {
                 return;

@@ -5,6 +5,7 @@ mod api;
 mod buffers;
 mod commands;
 mod configuration;
+mod crossings;
 mod durability;
 mod layering;
 mod lifecycle;
