@@ -41,7 +41,7 @@ impl Reader {
     pub fn new(reading: Reading, stream: &Stream, store: &Store) -> Self {
         let end = store.end(stream.lane);
         let (next, search) = match reading.start {
-            Start::Offset(offset) => (offset.min(end), None),
+            Start::Offset(offset) => (offset, None),
             Start::Last => (stream.last_batch.start, None),
             Start::Next => (end, None),
             Start::Since { clock_ms } => (store.cursor(stream.lane), Some((clock_ms, end))),

@@ -128,3 +128,11 @@ def test_a_stream_takes_retention_arguments_and_refuses_queue_ones(ch):
     for key, value in refused.items():
         with ch.refuses(406, "queue.declare", f"invalid arg '{key}'"):
             ch.queue({**STREAM, key: value})
+
+
+def test_an_offset_past_the_end_waits_until_the_stream_has_reached_it(ch, stream):
+    ch.consume(stream, {"x-stream-offset": 2**62})
+    ch.consume(stream, {"x-stream-offset": 4})
+    ch.put(stream, "d", "e")
+    assert ch.delivery().text == "e"
+    ch.assert_quiet()

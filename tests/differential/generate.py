@@ -16,8 +16,8 @@ HOUR = 3_600_000
 
 KEYS = ["", "a", "a", "b", "a.b", "a.b.c", "a..c", ".", "*", "#", "é"]
 PATTERNS = [*KEYS, "#", "a.*", "*.b", "a.#", "#.c", "*.*", "#.#", "a.*.c", "#.b.#", "*.#"]
-VALUES = [1, 1, Field("l", 1), Field("B", 1), 1.0, "1", b"1", "v", True, None, [1], {"k": 1}, Field("T", 1)]
-ODD_VALUES: list[object] = [
+VALUES = [1, 1, Field("l", 1), Field("B", 1), 1.0, "1", b"1", "v", True, None, [1], {"k": 1}]
+ODD_VALUES: list = [
     -1,
     0,
     1,

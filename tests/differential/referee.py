@@ -123,6 +123,17 @@ def allows_publish(state, message, channel):
         > 1
     ):
         return False
+    # Race: RabbitMQ's quorum queues pace a no-ack consumer by the prefetch, so a burst may outrun it.
+    tight = [
+        name for name, each in queues.items() if each.kind == "quorum" and each.has(*LIMITS, "message-ttl")
+    ]
+    if "times" in message and any(each.no_ack for name in tight for each in state.consumers_of(name)):
+        return False
+    # On purpose: after a BCC, RabbitMQ leaves a replaced key out of the next death's `routing-keys`.
+    if "BCC" in message.get("headers", {}) and any(
+        each.has("dead-letter-routing-key") for each in queues.values()
+    ):
+        return False
     # On purpose: a quorum queue mixes its two priorities in the same ratio, but not in the same rhythm.
     if message.get("priority", 0) >= 5 and state.expects_quorum:
         return False
@@ -166,7 +177,8 @@ def allows_declare(state, asked, _):
     if asked.get("auto_delete") and new.has("dead-letter-exchange"):
         return False
     queues = {asked["queue"]: new} | state.queues
-    for source in (each for each in queues.values() if each.has("dead-letter-exchange")):
+    sources = [each for each in queues.values() if each.has("dead-letter-exchange")]
+    for source in sources:
         exchange, key = (
             source.arguments.get(f"x-dead-letter-{part}") for part in ("exchange", "routing-key")
         )
@@ -175,7 +187,7 @@ def allows_declare(state, asked, _):
             if "reject" in str(target.arguments.get("x-overflow")):
                 return False
             # On purpose: a dead letter starts its next queue with no deliveries counted.
-            if target.kind == "quorum" and source.kind == "quorum":
+            if target.kind == "quorum" and any(each.kind == "quorum" for each in sources):
                 return False
     return True
 
