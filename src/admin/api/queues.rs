@@ -119,9 +119,20 @@ impl Row for QueueRow {
     }
 
     fn quick_key(&self, field: &str) -> Option<Key<'_>> {
+        let flag = |is_set: bool| Some(Key::Number(is_set.into()));
+        let sum = |figures: &[Figure]| {
+            Some(Key::Number(figures.iter().map(|figure| self.reading.count(*figure) as f64).sum()))
+        };
         match field {
             "type" => Some(Key::Text(self.definition.kind.name().into())),
-            "consumers" => Some(Key::Number(self.reading.count(Figure::Consumers) as f64)),
+            "state" | "node" => Some(Key::Absent),
+            "durable" => flag(self.definition.durable),
+            "auto_delete" => flag(self.definition.auto_delete),
+            "exclusive" => flag(self.definition.owner.is_some()),
+            "consumers" => sum(&[Figure::Consumers]),
+            "message_bytes" => sum(&[Figure::ReadyBytes, Figure::UnacknowledgedBytes]),
+            "message_bytes_ready" => sum(&[Figure::ReadyBytes]),
+            "message_bytes_unacknowledged" => sum(&[Figure::UnacknowledgedBytes]),
             _ => self.reading.number(field).map(Key::Number),
         }
     }
