@@ -179,6 +179,7 @@ impl Schedule {
         let table_capacity = (self.len() as usize / SHARE).clamp(sizes.table_min, sizes.table_max);
         let step = STEP_ENTRIES.min(sizes.table_min);
         self.abandoned.drain(..).for_each(|lane| store.remove_lane(lane));
+        let was_loading = self.parts_loading();
         let mut more = self.table.load(step, store);
         if !self.table.is_loading() {
             more |= self.dissolve_runs(table_capacity / SHARE, step);
@@ -195,7 +196,8 @@ impl Schedule {
         }
         self.tend_runs(sizes, store);
         let has_arrived = self.knows_earliest(store) && std::mem::take(&mut self.is_awaited);
-        more || has_arrived
+        // A query may be waiting for a part that loaded without the disk, and so without a wake-up.
+        more || has_arrived || was_loading > 0 && self.parts_loading() < was_loading
     }
 
     /// Drops every entry, the popped ones too.
@@ -211,6 +213,10 @@ impl Schedule {
     pub fn remove(mut self, store: &mut Store) {
         self.clear(store);
         self.table.logs.into_iter().for_each(|log| store.remove_lane(log));
+    }
+
+    fn parts_loading(&self) -> usize {
+        usize::from(self.table.is_loading()) + self.runs.values().filter(|run| !run.layout.is_open()).count()
     }
 
     fn log_key(&self) -> LaneKey {

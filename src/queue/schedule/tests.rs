@@ -112,6 +112,10 @@ fn the_schedule_agrees_with_a_sorted_map_across_crashes() {
                             rig.schedule.done(due);
                             continue;
                         }
+                        // One that was held in a crash can come back from both its run and the log.
+                        if held.contains_key(&key(due)) {
+                            continue;
+                        }
                         let (first, durable) = pending.pop_first().expect("an entry that was inserted");
                         assert!(key(due) == first && due.due_ms <= now_ms, "seed {seed}");
                         held.insert(first, durable);
