@@ -123,12 +123,6 @@ def allows_publish(state, message, channel):
         > 1
     ):
         return False
-    # Race: RabbitMQ's quorum queues pace a no-ack consumer by the prefetch, so a burst may outrun it.
-    tight = [
-        name for name, each in queues.items() if each.kind == "quorum" and each.has(*LIMITS, "message-ttl")
-    ]
-    if "times" in message and any(each.no_ack for name in tight for each in state.consumers_of(name)):
-        return False
     # On purpose: after a BCC, RabbitMQ leaves a replaced key out of the next death's `routing-keys`.
     if "BCC" in message.get("headers", {}) and any(
         each.has("dead-letter-routing-key") for each in queues.values()
@@ -145,6 +139,9 @@ def allows_consume(state, asked, channel):
     queue = state.queues.get(name)
     # Race: which of a channel's queues gets a free place in its shared prefetch.
     if channel.shared_prefetch and channel.consumers:
+        return False
+    # Race: RabbitMQ's quorum queues pace a no-ack consumer by the prefetch, so a burst may outrun it.
+    if queue and queue.kind == "quorum" and asked.get("no_ack") and channel.prefetch:
         return False
     if not queue or queue.kind == "stream":
         return True

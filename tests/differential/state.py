@@ -46,6 +46,7 @@ class Held(NamedTuple):
 class Channel:
     consumers: dict = field(default_factory=dict)
     held: dict = field(default_factory=dict)
+    prefetch: int = 0
     shared_prefetch: int = 0
     last_queue: str = ""
     #: The steps of its transaction, and the deliveries that they settle.
@@ -132,6 +133,7 @@ class State:
             channel.consumers.pop(arguments["consumer_tag"], None)
         if step.method == "basic.qos":
             channel.shared_prefetch = arguments["prefetch_count"] * arguments.get("is_global", False)
+            channel.prefetch = channel.prefetch if arguments.get("is_global") else arguments["prefetch_count"]
 
     def follow_deliveries(self, number, step, channel, strand, events, queue):
         consumer = channel.consumers.get(strand.removeprefix("consumer "))
