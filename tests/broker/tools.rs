@@ -355,3 +355,27 @@ fn each_tool_needs_its_permissions_and_a_change_is_logged_with_its_user() {
     desk.broker.cli(&words("permission set-topic ada amq.topic ^us .*"));
     desk.fails("queue replay dead", "access to topic 'eu'");
 }
+
+#[test]
+fn a_request_that_could_cancel_too_much_is_refused() {
+    let exchange = "exchange declare later --type x-delayed-message x-delayed-type=fanout";
+    let mut desk = Desk::new(1, &[exchange, "queue declare other"]);
+    desk.publish("later", "", &[("x-delay", Value::I64(3_600_000))], "a");
+    desk.fill("other", 2);
+    let (api, cancel) = (desk.broker.api(), "POST /api/exchanges/%2F/later/delayed/cancel");
+    let foreign = api.expect(200, "POST /api/queues/%2F/other/peek", json!({ "count": 1 })).json()["cursor"].take();
+    for request in [
+        json!({}),
+        json!({ "message_id": null }),
+        json!({ "message_id": 7 }),
+        json!({ "message_id": "b", "all": true }),
+        json!({ "all": true, "dryrun": true }),
+        json!({ "all": true, "filter": { "routingKey": "k" } }),
+        json!({ "all": true, "limit": -1 }),
+        json!({ "all": true, "cursor": "?" }),
+        json!({ "all": true, "cursor": foreign }),
+    ] {
+        api.expect(400, cancel, request);
+    }
+    assert_eq!(api.expect(200, cancel, json!({ "message_id": "a" })).json()["count"], 1);
+}
