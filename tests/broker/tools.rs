@@ -363,7 +363,8 @@ fn a_request_that_could_cancel_too_much_is_refused() {
     desk.publish("later", "", &[("x-delay", Value::I64(3_600_000))], "a");
     desk.fill("other", 2);
     let (api, cancel) = (desk.broker.api(), "POST /api/exchanges/%2F/later/delayed/cancel");
-    let foreign = api.expect(200, "POST /api/queues/%2F/other/peek", json!({ "count": 1 })).json()["cursor"].take();
+    let foreign =
+        api.expect(200, "POST /api/queues/%2F/other/peek", json!({ "count": 1 })).json()["cursor"].take();
     for request in [
         json!({}),
         json!({ "message_id": null }),

@@ -5,4 +5,5 @@ mod crashes;
 mod features;
 mod model;
 mod scenario;
+mod tools;
 mod world;
