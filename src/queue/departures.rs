@@ -14,7 +14,7 @@ use super::errand::{self, Arrival};
 use super::schedule::Due;
 use super::{Command, Context, Loss, Origin, Queue};
 use crate::amqp::Properties;
-use crate::message::{Message, QueueId, Span};
+use crate::message::{Message, QueueId, Span, View};
 use crate::store::{Entry, Lane, LaneKey, Read};
 
 /// Holds what `reject-publish-dlx` turned away, until it has been dead-lettered.
@@ -42,7 +42,7 @@ struct Move {
     span: Span,
     cause: Cause,
     due: Option<Due>,
-    /// As the targets get it.
+    /// As the targets get it, if it may have to be sent again.
     message: Message,
     targets: u32,
     unconfirmed: u32,
@@ -52,8 +52,31 @@ struct Move {
 }
 
 impl Move {
+    /// To the queues in `context.routes`.
+    fn new(
+        lane: Option<u8>,
+        entry: &Entry,
+        cause: Cause,
+        due: Option<Due>,
+        message: Message,
+        context: &Context,
+    ) -> Self {
+        let (span, targets) = (span_of(entry), context.routes.queues.len() as u32);
+        Self {
+            lane,
+            span,
+            cause,
+            due,
+            message,
+            targets,
+            unconfirmed: targets,
+            lost_targets: 0,
+            purged: false,
+        }
+    }
+
     fn weight(&self) -> usize {
-        errand::weight(&self.message, self.targets as usize)
+        errand::units(self.message.flat_len()) * self.targets as usize
     }
 }
 
@@ -102,12 +125,15 @@ impl Departures {
         self.unrouted.retain(|(other, entry, _)| *other != Some(lane) || entry.position < from);
     }
 
-    fn attempt(&self, source: QueueId, attempt: usize, context: &mut Context) {
+    fn attempt(&self, source: QueueId, attempt: usize, copy: Option<&View>, context: &mut Context) {
         let (slot, queue) = self.attempts[attempt];
         let leaving = &self.moves[slot];
         context.unconfirmed += 1;
         let outbox = context.post.from(Origin::Queue(source), context.post.shard_of(queue));
-        let message = outbox.packer.share(&leaving.message);
+        let message = match copy {
+            Some(view) => outbox.packer.write(view),
+            None => outbox.packer.share(&leaving.message),
+        };
         outbox.commands.push(Command::Publish { queue, message, durable: leaving.span.durable });
         outbox.commands.push(Command::Confirm { sequence: attempt as u64 });
     }
@@ -150,7 +176,7 @@ impl Queue {
         if !context.is_stopping && departures.retry_at().is_some_and(|at| at <= context.now.clock_ms) {
             departures.full_targets.clear();
             for attempt in mem::take(&mut departures.refused) {
-                departures.attempt(id, attempt, context);
+                departures.attempt(id, attempt, None, context);
             }
             for (lane, entry, reason) in mem::take(&mut departures.unrouted) {
                 self.send_on(lane, &entry, Cause::Died(reason), None, context);
@@ -215,42 +241,41 @@ impl Queue {
                 return false;
             }
         };
-        self.start_move(lane, span_of(entry), cause, due, message, context);
+        self.start_move(Move::new(lane, entry, cause, due, message, context), None, context);
         true
     }
 
-    /// Publishes `message`, in place of the one at `span`, to the queues in `context.routes`.
-    pub(super) fn start_move(
+    /// Moves a ready message, in the form of `view`, to the queues in `context.routes`. Gives the move's weight.
+    pub(super) fn move_for_errand(
         &mut self,
-        lane: Option<u8>,
-        span: Span,
-        cause: Cause,
-        due: Option<Due>,
-        message: Message,
+        key: usize,
+        lane: u8,
+        entry: &Entry,
+        view: &View,
         context: &mut Context,
-    ) {
+    ) -> usize {
+        // A single target is never tried again, so its copy is written straight into the batch.
+        let copy = (context.routes.queues.len() == 1).then_some(view);
+        let message = if copy.is_some() { entry.message.clone() } else { Message::new(view) };
+        let leaving = Move::new(Some(lane), entry, Cause::Errand(Some(key)), None, message, context);
+        let weight = leaving.weight();
+        self.backlog.pull(lane, leaving.span);
+        self.start_move(leaving, copy, context);
+        weight
+    }
+
+    fn start_move(&mut self, leaving: Move, copy: Option<&View>, context: &mut Context) {
         let (id, departures) = (self.id(), self.departures());
-        departures.move_bytes += message.flat_len();
-        let targets = context.routes.queues.len() as u32;
-        let leaving = Move {
-            lane,
-            span,
-            cause,
-            due,
-            message,
-            targets,
-            unconfirmed: targets,
-            lost_targets: 0,
-            purged: false,
-        };
+        departures.move_bytes += leaving.message.flat_len();
+        let has_died = matches!(leaving.cause, Cause::Died(_));
         let slot = departures.moves.insert(leaving);
         for index in 0..context.routes.queues.len() {
             let target = context.routes.queues[index];
             let attempt = departures.attempts.insert((slot, target));
-            if matches!(cause, Cause::Died(_)) && departures.full_targets.contains(&target) {
+            if has_died && departures.full_targets.contains(&target) {
                 departures.refused.push(attempt);
             } else {
-                departures.attempt(id, attempt, context);
+                departures.attempt(id, attempt, copy, context);
             }
         }
     }

@@ -1,8 +1,8 @@
 //! What an errand does with one message.
 
-use super::{Action, Errand, Home, STEP_BYTES, Shown, weight};
+use super::{Action, Errand, Home, STEP_BYTES, Shown};
 use crate::amqp::{Properties, Refusal};
-use crate::message::{Message, View, write_message};
+use crate::message::{View, write_message};
 use crate::queue::backlog::span_of;
 use crate::queue::departures::Cause;
 use crate::queue::schedule::Due;
@@ -33,11 +33,22 @@ impl Queue {
             Action::Move(target) => {
                 context.routes.queues.clear();
                 context.routes.queues.push(target);
-                self.send_off(key, errand, lane, entry, entry.message.clone(), context);
+                self.send_off(key, errand, lane, entry, &entry.message.view(), context);
             }
             Action::Replay { .. } => {
-                let Some(message) = self.find_home(errand, &entry.message, context) else { return };
-                self.send_off(key, errand, lane, entry, message, context);
+                let view = entry.message.view();
+                let properties = Properties::decode_trusted(view.properties);
+                let Some(home) = self.find_home(errand, &properties, context) else { return };
+                let mut scratch = std::mem::take(&mut errand.scratch);
+                self.send_off(
+                    key,
+                    errand,
+                    lane,
+                    entry,
+                    &home.revive(view, properties, &mut scratch),
+                    context,
+                );
+                errand.scratch = scratch;
             }
             Action::Cancel if errand.task.dry_run => {}
             Action::Cancel => {
@@ -83,14 +94,14 @@ impl Queue {
         }
     }
 
-    /// Moves `entry`, in the form of `message`, to the queues in `context.routes`.
+    /// Moves `entry`, in the form of `view`, to the queues in `context.routes`.
     fn send_off(
         &mut self,
         key: usize,
         errand: &mut Errand,
         lane: u8,
         entry: &Entry,
-        message: Message,
+        view: &View,
         context: &mut Context,
     ) {
         for &target in &context.routes.queues {
@@ -99,16 +110,18 @@ impl Queue {
         let targets = context.routes.queues.len();
         errand.budget = errand.budget.saturating_sub(targets - 1);
         if !errand.task.dry_run {
-            errand.moving += weight(&message, targets);
-            self.backlog.pull(lane, span_of(entry));
-            self.start_move(Some(lane), span_of(entry), Cause::Errand(Some(key)), None, message, context);
+            errand.moving += self.move_for_errand(key, lane, entry, view, context);
         }
     }
 
-    /// Gives the message to replay and leaves its targets in `context.routes`, or reports why not.
-    fn find_home(&self, errand: &mut Errand, message: &Message, context: &mut Context) -> Option<Message> {
-        let (view, vhost) = (message.view(), self.definition.vhost);
-        let properties = Properties::decode_trusted(view.properties);
+    /// Leaves a dead letter's targets in `context.routes`, or reports why not.
+    fn find_home<'a>(
+        &self,
+        errand: &mut Errand,
+        properties: &Properties<'a>,
+        context: &mut Context,
+    ) -> Option<Home<'a>> {
+        let vhost = self.definition.vhost;
         let Some(home) = properties.headers.and_then(Home::of) else {
             errand.report.stayed.no_origin += 1;
             return None;
@@ -128,23 +141,30 @@ impl Queue {
                 if let Some(exchange) =
                     topology.exchange(vhost, home.exchange).filter(|exchange| !exchange.internal)
                 {
-                    topology.route(exchange.id, &[home.key.as_bytes()], &properties, routes);
+                    topology.route(exchange.id, &[home.key.as_bytes()], properties, routes);
                 }
                 &mut errand.report.stayed.no_route
             }
         };
         *stayed += u64::from(routes.queues.is_empty());
-        (!routes.queues.is_empty()).then(|| home.revive(&view, &properties, &mut errand.scratch))
+        (!routes.queues.is_empty()).then_some(home)
     }
 
     /// The checks of a client's publish. A named queue is reached through the default exchange.
     fn permit(&self, errand: &mut Errand, home: &Home, context: &Context) -> Result<(), Refusal> {
         let Action::Replay { user } = &errand.task.action else { return Ok(()) };
-        let (exchange, key) = if home.queue.is_some() { ("", "") } else { (home.exchange, home.key) };
+        let (topology, vhost) = (&context.topology, self.definition.vhost);
+        let Home { queue, exchange, key } = *home;
+        if queue.is_some() || exchange.is_empty() {
+            if !errand.may_name_queues {
+                topology.check(user, vhost, Access::Write, Resource::Exchange(""))?;
+            }
+            errand.may_name_queues = true;
+            return Ok(());
+        }
         if errand.permitted.as_ref().is_some_and(|last| last.0 == exchange && last.1 == key) {
             return Ok(());
         }
-        let (topology, vhost) = (&context.topology, self.definition.vhost);
         topology.check(user, vhost, Access::Write, Resource::Exchange(exchange))?;
         if topology.exchange(vhost, exchange).is_some_and(|exchange| exchange.is_topic()) {
             topology.check_topic(user, vhost, Access::Write, exchange, key)?;

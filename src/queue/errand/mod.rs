@@ -20,7 +20,7 @@ pub use self::task::{Action, Cursor, Report, Shown, Stayed, Task};
 use self::walk::Walk;
 use super::{Context, Event, Origin, Queue};
 use crate::amqp::{Refusal, ReplyCode};
-use crate::message::{Message, QueueId};
+use crate::message::QueueId;
 use crate::store::Read;
 use crate::topology::QueueKind;
 
@@ -48,7 +48,8 @@ struct Errand {
     moving: usize,
     /// The positions of released delays that may not have left yet.
     released: VecDeque<u64>,
-    /// The exchange and key that a replay's user was last found to be allowed.
+    /// What a replay's user was found to be allowed: named queues, and the last exchange and key.
+    may_name_queues: bool,
     permitted: Option<(String, String)>,
     scratch: [Vec<u8>; 2],
     stage: Stage,
@@ -75,13 +76,8 @@ pub(super) enum Arrival {
     Delayed(QueueId),
 }
 
-fn units(bytes: usize) -> usize {
+pub(super) fn units(bytes: usize) -> usize {
     1 + bytes / UNIT_BYTES
-}
-
-/// What a move adds to its errand's `moving`.
-pub(super) fn weight(message: &Message, targets: usize) -> usize {
-    units(message.flat_len()) * targets
 }
 
 impl Queue {
@@ -103,6 +99,7 @@ impl Queue {
             budget: 0,
             moving: 0,
             released: VecDeque::new(),
+            may_name_queues: false,
             permitted: None,
             scratch: Default::default(),
             stage: Stage::Walking,
