@@ -32,10 +32,12 @@ def signed_in(broker, browser):
 
 
 @pytest.fixture
-def console(signed_in):
+def console(signed_in, vhost):
     """Fails the test if a script throws, the policy blocks something or a name becomes markup."""
     signed_in.faults.clear()
     yield signed_in
+    # A page whose vhost is deleted reloads itself, which could interrupt the next test.
+    signed_in.page.goto("about:blank")
     assert signed_in.faults == []
 
 

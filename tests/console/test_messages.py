@@ -104,7 +104,8 @@ def test_cancel_and_release_delays(console, broker, vhost):
     console.submit("Publish", {"Body": "paid", "Message id": AWKWARD, "Delay": "3600000"}, "Publish")
     broker.publish(vhost, EXCHANGE, "", "unpaid", headers={"x-delay": 7_200_000})
 
-    console.page.get_by_role("link", name="Delayed").click()
+    console.page.reload()
+    console.page.get_by_role("link", name="Delayed · 2").click()
     console.press("Cancel")
     console.press("Count them first")
     console.finish("Cancel 1 message")
@@ -121,7 +122,7 @@ def test_a_name_that_a_path_would_lose_is_the_one_deleted(console, broker, vhost
     console.submit("New queue", {"Name": "."}, "Create")
     console.destroy("Purge", "“.”")
     console.press("Delete")
-    console.press("Keep it")
+    console.press("Go back")
     assert len(broker.api("GET", "queues", vhost)) == 2
     console.destroy("Delete", "“.” will be lost")
     assert [queue["name"] for queue in broker.api("GET", "queues", vhost)] == ["contents"]

@@ -77,7 +77,7 @@ pub async fn get(call: Arc<Call>) -> ApiResult<Reply> {
     let statistics = call.state.ledger.current(&call.state.shards).await?;
     let topology = call.state.control.topology().await;
     let exchange = find(&call, &topology)?;
-    let delayed = exchange.delay_queue.map(|queue| statistics.queue(queue).count(Figure::Ready));
+    let delayed = exchange.delay_queue.map(|queue| statistics.queue(queue).count(Figure::Delayed));
     let more = without_nulls(json!({ "incoming": [], "outgoing": [], "messages_delayed": delayed }));
     Ok(Reply::Json(merged(ExchangeRow::new(exchange, call.vhost(&topology)?).to_json(), more)))
 }

@@ -37,17 +37,13 @@ struct Line {
 /// A line's name, and its value between two samples.
 type Measure = (String, Box<dyn Fn(&Sample, &Sample) -> f64>);
 
-fn per_second(amount: f64, before: &Sample, after: &Sample) -> f64 {
-    if after.at == before.at { 0.0 } else { amount / (after.at - before.at).as_secs_f64() }
-}
-
 fn rate(name: &str, figure: Figure) -> Measure {
     let measure = move |before: &Sample, after: &Sample| {
-        per_second(
-            after.reading.count(figure).saturating_sub(before.reading.count(figure)) as f64,
-            before,
-            after,
-        )
+        if before.at == after.at {
+            return after.reading.rate(figure);
+        }
+        let amount = after.reading.count(figure).saturating_sub(before.reading.count(figure));
+        amount as f64 / (after.at - before.at).as_secs_f64()
     };
     (name.into(), Box::new(measure))
 }
@@ -115,7 +111,8 @@ impl Chart {
     ) -> Self {
         let now = samples.last().map_or_else(Instant::now, |last| last.at);
         let steps: Vec<_> = match samples {
-            [only] => vec![(only, only)],
+            // Twice, so that it draws a dot.
+            [only] => vec![(only, only); 2],
             _ => samples.iter().zip(samples.iter().skip(1)).collect(),
         };
         let known = steps.first().map_or(0, |step| (now - step.1.at).as_secs());
@@ -134,7 +131,6 @@ impl Chart {
                 .zip(&values)
                 .map(|(x, value)| format!("{x},{:.1}", HEIGHT * (1.0 - value / top)));
             let stroke = Vec::from_iter(points).join(" ");
-            let is_known = samples.len() > 1 || unit.is_empty();
             Line {
                 name,
                 area: format!(
@@ -142,7 +138,7 @@ impl Chart {
                     places.first().map_or("0", String::as_str)
                 ),
                 stroke,
-                latest: values.last().filter(|_| is_known).map_or("…".into(), |value| short(*value)),
+                latest: values.last().map(|value| short(*value)).unwrap_or_default(),
                 values: Vec::from_iter(values.into_iter().map(short)).join(" "),
             }
         });

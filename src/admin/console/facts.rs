@@ -53,17 +53,17 @@ pub fn duration(ms: u64) -> String {
 }
 
 /// What a queue's argument does, and the unit of its value.
-const ARGUMENTS: [(&str, &str, &str); 20] = [
+pub const ARGUMENTS: [(&str, &str, &str); 20] = [
     ("x-max-length", "Most messages", ""),
     ("x-max-length-bytes", "Most bytes", "bytes"),
-    ("x-overflow", "When full", "drop-head, reject-publish or reject-publish-dlx"),
+    ("x-overflow", "When full", "drop-head or reject-publish(-dlx)"),
     ("x-message-ttl", "Messages expire after", "ms"),
     ("x-expires", "Deleted when unused for", "ms"),
+    ("x-consumer-timeout", "Time to acknowledge", "ms"),
     ("x-max-age", "Keep messages for", "such as 7D or 12h"),
     ("x-dead-letter-exchange", "Dead-letter exchange", "\"\" for the default exchange"),
     ("x-dead-letter-routing-key", "Dead-letter routing key", ""),
     ("x-dead-letter-strategy", "Dead-letter strategy", "at-most-once or at-least-once"),
-    ("x-consumer-timeout", "Time to acknowledge", "ms"),
     ("x-delivery-limit", "Most redeliveries", "-1 for no limit"),
     ("x-delayed-retry-type", "Pause before retrying", "all, failed, returned or disabled"),
     ("x-delayed-retry-min", "Shortest pause", "ms"),

@@ -18,6 +18,7 @@ use askama::Template;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{self, Request};
+use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::map_response;
 use axum::response::{Html, IntoResponse, Response};
@@ -111,7 +112,7 @@ async fn sign_in(extract::State(state): Shared, request: Request) -> ApiResult<R
 }
 
 /// A request that may change something must come from one of our pages, which alone know the session's token.
-async fn admit(state: Arc<State>, head: &axum::http::request::Parts) -> ApiResult<Page> {
+async fn admit(state: Arc<State>, head: &Parts) -> ApiResult<Page> {
     refuse_cross_site(&head.headers)?;
     let ended = || ApiError::not_authorised("Your session has ended. Reload the page to sign in again.");
     let page = Page::open(state, head).await.ok_or_else(ended)?;
@@ -146,7 +147,7 @@ async fn call(extract::State(state): Shared, request: Request) -> ApiResult<Resp
     if let Some(path) = route.strip_prefix("PUT ")
         && (page.is("new", "true") || !page.param("keep").is_empty())
     {
-        match page.get(path).await {
+        match page.ask(&format!("GET {path}"), &page.parameters).await {
             Ok(_) if page.is("new", "true") => return Err(ApiError::bad_request("That name is taken.")),
             Ok(old) => page.param("keep").split(',').for_each(|name| fields[name] = json!(old[name])),
             Err(error) if error.status == StatusCode::NOT_FOUND && page.is("new", "true") => {}

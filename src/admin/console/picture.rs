@@ -5,14 +5,16 @@ use askama::Template;
 use super::graph::{Edge, Graph};
 use super::link::Link;
 
-const NODE_WIDTH: i32 = 188;
+const NODE_WIDTH: i32 = 172;
 const NODE_HEIGHT: i32 = 48;
-const GAP: i32 = 150;
+const GAP: i32 = 146;
+/// How much of the gap an arrow takes to bend. The rest is straight, and carries its label.
+const BEND: i32 = 44;
 const ROW: i32 = 66;
 const MARGIN: i32 = 20;
 /// In widths of a Latin letter.
-const NAME_ROOM: usize = 21;
-const LABEL_ROOM: usize = 16;
+const NAME_ROOM: usize = 18;
+const LABEL_ROOM: usize = 13;
 
 #[derive(Template)]
 #[template(path = "picture.html")]
@@ -111,7 +113,16 @@ impl Picture {
                 floor += 24;
                 floor
             });
-            Arrow::new(edge, corners[edge.from], corners[edge.to], lane)
+            let merges =
+                graph.edges.iter().filter(|other| other.to == edge.to && !is_detour(other)).count() > 1;
+            let splits =
+                graph.edges.iter().filter(|other| other.from == edge.from && !is_detour(other)).count() > 1;
+            let bend = match (splits, merges) {
+                (true, true) => (0, GAP),
+                (false, true) => (GAP - BEND, GAP),
+                (_, false) => (0, BEND),
+            };
+            Arrow::new(edge, corners[edge.from], corners[edge.to], bend, lane)
         }));
         let is_explained = graph.nodes.iter().any(|node| node.lit);
         let boxes = graph.nodes.into_iter().zip(corners).enumerate().map(|(index, (node, (x, y)))| {
@@ -127,11 +138,19 @@ impl Picture {
 }
 
 impl Arrow {
-    fn new(edge: &Edge, from: (i32, i32), to: (i32, i32), lane: Option<i32>) -> Self {
+    /// `bend` is the part of the gap in which it changes its height.
+    fn new(edge: &Edge, from: (i32, i32), to: (i32, i32), bend: (i32, i32), lane: Option<i32>) -> Self {
         let (x1, y1, x2, y2) = (from.0 + NODE_WIDTH, from.1 + NODE_HEIGHT / 2, to.0, to.1 + NODE_HEIGHT / 2);
-        let (middle, end) = ((x1 + x2) / 2, x2 - 6);
+        let (end, start, stop) = (x2 - 6, x1 + bend.0, (x1 + bend.1).min(x2 - 8));
+        let middle = (start + stop) / 2;
+        let (x, y) = match (lane, bend) {
+            (Some(lane), _) => ((x1 + x2) / 2, lane),
+            (None, (0, GAP)) => (middle, (y1 + y2) / 2),
+            (None, (0, _)) => ((stop + end) / 2, y2),
+            (None, _) => ((x1 + start) / 2, y1),
+        };
         let path = match lane {
-            None => format!("M{x1},{y1} C{middle},{y1} {middle},{y2} {end},{y2}"),
+            None => format!("M{x1},{y1} H{start} C{middle},{y1} {middle},{y2} {stop},{y2} H{end}"),
             Some(lane) => format!("M{x1},{y1} h14 V{lane} H{} V{y2} H{end}", x2 - 16),
         };
         let more = edge.labels.len().saturating_sub(1);
@@ -146,8 +165,8 @@ impl Arrow {
             } else {
                 format!("{} +{more}", shorten(first, LABEL_ROOM - 3))
             },
-            x: middle,
-            y: lane.unwrap_or((y1 + y2) / 2),
+            x,
+            y: y - 9,
         }
     }
 }

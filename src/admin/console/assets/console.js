@@ -68,6 +68,9 @@ async function agrees(form) {
 
 // Forms
 
+/** Set once a form has sent the browser on, which no refresh may undo. */
+let isLeaving = false;
+
 /** @param {HTMLFormElement} form */
 const mainButton = (form) => [...form.querySelectorAll("button")].at(-1) ?? document.createElement("button");
 
@@ -97,6 +100,7 @@ async function post(form, fields) {
 
 /** Reloads, or goes to the form's `data-then`, whose parameters come from the fields. @param {HTMLFormElement} form */
 function finish(form, text = form.dataset.done ?? "") {
+  isLeaving = true;
   sessionStorage.setItem("toast", text);
   if (!form.dataset.then) return location.reload();
   const [next, fields] = [new URL(form.dataset.then, location.href), fieldsOf(form)];
@@ -268,6 +272,8 @@ document.addEventListener("input", (event) => {
 
 // Live figures
 
+const isBusy = () => isLeaving || Boolean(document.querySelector("dialog[open], button:disabled"));
+
 /** @param {ParentNode} root */
 function localiseTimes(root) {
   for (const time of root.querySelectorAll("time")) {
@@ -285,7 +291,7 @@ async function refresh() {
   const response = await fetch(address).catch(() => undefined);
   const text = response && response.status < 500 && (await response.text().catch(() => ""));
   find("#offline", HTMLElement)?.toggleAttribute("hidden", Boolean(text));
-  if (!text || address !== location.href || document.querySelector("dialog[open]")) return;
+  if (!text || address !== location.href || isBusy()) return;
   const fresh = new DOMParser().parseFromString(text, "text/html");
   const token = (/** @type {Document} */ page) =>
     page.querySelector("meta[name=token]")?.getAttribute("content");
@@ -314,7 +320,7 @@ async function keepFresh(seconds) {
   for (let tookMs = 0; ;) {
     await sleep(Math.max(1000 * seconds, Math.min(REFRESH_SHARE * tookMs, 30_000)));
     const start = performance.now();
-    if (!document.hidden && !document.querySelector("dialog[open]")) await refresh();
+    if (!document.hidden && !isBusy()) await refresh();
     tookMs = performance.now() - start;
   }
 }
@@ -363,6 +369,8 @@ for (const current of document.querySelectorAll("aside [aria-current], .picture 
   const [strip, box] = [current.closest("nav, .picture"), current.getBoundingClientRect()];
   strip?.scrollBy(box.left + box.width / 2 - strip.getBoundingClientRect().left - strip.clientWidth / 2, 0);
 }
+// Back may bring a page out of the browser's cache, as it was when it was left.
+addEventListener("pageshow", (event) => event.persisted && location.reload());
 const refreshSeconds = Number(find("main", HTMLElement)?.dataset.refresh);
 if (refreshSeconds) {
   keepFresh(refreshSeconds);
