@@ -85,7 +85,8 @@ fn start(config: Config, data_folder: &Path) -> Outcome<Running> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret).map_err(|error| format!("cannot get random bytes: {error}"))?;
     let (ended, shard_ends) = unbounded_channel();
-    let notified = control.clone();
+    let (notified, stepped) = (control.clone(), control.clone());
+    shard::watch_wall_clock(move || stepped.look_around())?;
     let shared = Shared {
         mailboxes: mailboxes.clone(),
         clock,

@@ -117,6 +117,11 @@ impl Handle {
         self.0.clock
     }
 
+    /// Has memory, disk and the wall clock checked.
+    pub fn look_around(&self) {
+        self.notify(Notice::Traffic);
+    }
+
     /// Measures memory and disk now.
     pub fn readings(&self) -> Readings {
         let _ = self.0.signals.try_send(Signal::Check);

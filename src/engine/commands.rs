@@ -65,11 +65,11 @@ impl Engine {
     fn confirm(&mut self, origin: Origin, sequence: u64, outcome: Intake) {
         let accepted = !outcome.refused;
         let confirmed = Event::Confirmed { first: sequence, count: 1, accepted };
-        let waiting = if outcome.durable {
-            &mut self.shared.after_sync
-        } else if matches!(origin, Origin::Queue(_)) && self.shared.store.is_congested() {
+        let waiting = if matches!(origin, Origin::Queue(_)) && self.shared.store.is_congested() {
             // Moves have no credit, so their confirms pace them.
-            &mut self.awaiting_relief
+            &mut self.shared.after_relief
+        } else if outcome.durable {
+            &mut self.shared.after_sync
         } else {
             let events = &mut self.shared.post.to(origin).events;
             if !extend(events.last_mut(), sequence, accepted) {
@@ -100,7 +100,7 @@ impl Engine {
     fn execute_for_connection(&mut self, command: &Command, channel: ChannelId) {
         match *command {
             Command::Charge { bytes } if self.shared.store.is_congested() => {
-                self.awaiting_relief.push((Origin::Channel(channel), Event::PublishCredit { bytes }));
+                self.shared.after_relief.push((Origin::Channel(channel), Event::PublishCredit { bytes }));
             }
             Command::Charge { bytes } => self.shared.post.tell(channel, Event::PublishCredit { bytes }),
             Command::Credit { bytes } => {

@@ -70,9 +70,8 @@ pub struct Engine {
     loading: Vec<QueueId>,
     early_mail: VecDeque<Envelope>,
 
-    /// Events that wait for the store to reach a ticket, and for it to catch up with its writes.
+    /// Events that wait for the store to reach a ticket.
     awaiting_sync: VecDeque<(u64, Vec<(Origin, Event)>)>,
-    awaiting_relief: Vec<(Origin, Event)>,
     /// Something has happened that the next turn must follow up.
     is_stale: bool,
     traffic: clients::Traffic,
@@ -100,7 +99,6 @@ impl Engine {
             loading: Vec::new(),
             early_mail: VecDeque::new(),
             awaiting_sync: VecDeque::new(),
-            awaiting_relief: Vec::new(),
             is_stale: true,
             traffic: Default::default(),
         };
@@ -196,7 +194,7 @@ impl Engine {
                 && (self.shared.post.has_local()
                     || !self.busy.is_empty()
                     || self.awaiting_sync.front().is_some_and(|(ticket, _)| *ticket <= store.synced())
-                    || !self.awaiting_relief.is_empty() && !store.is_congested()
+                    || !self.shared.after_relief.is_empty() && !store.is_congested()
                     || self.wheel.next_due().is_some_and(|due| due <= self.shared.now.clock_ms))
     }
 
@@ -233,14 +231,15 @@ impl Engine {
         while let Some(lane) = self.shared.store.next_woken() {
             self.mark_dirty(lane.queue);
         }
-        let queue::Context { store, post, .. } = &mut self.shared;
+        let queue::Context { store, post, after_sync, after_relief, .. } = &mut self.shared;
         let mut send = |(origin, event)| post.to(origin).events.push(event);
         while let Some((_, events)) = self.awaiting_sync.pop_front_if(|(ticket, _)| *ticket <= store.synced())
         {
             events.into_iter().for_each(&mut send);
         }
-        if !self.awaiting_relief.is_empty() && !store.is_congested() {
-            self.awaiting_relief.drain(..).for_each(send);
+        if !after_relief.is_empty() && !store.is_congested() {
+            after_sync.extend(after_relief.extract_if(.., |(origin, _)| matches!(origin, Origin::Queue(_))));
+            after_relief.drain(..).for_each(send);
         }
     }
 

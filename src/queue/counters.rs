@@ -96,9 +96,17 @@ impl AddAssign<&Counters> for Counters {
 pub struct DropLog {
     quiet_until_ms: [u64; Loss::ALL.len()],
     unlogged: [u64; Loss::ALL.len()],
+    waits_quiet_until_ms: u64,
 }
 
 impl DropLog {
+    pub(super) fn record_wait(&mut self, queue: &str, why: &str, now_ms: u64) {
+        if now_ms >= self.waits_quiet_until_ms {
+            tracing::info!(?queue, "messages wait to be passed on: {why}");
+            self.waits_quiet_until_ms = now_ms + LOG_INTERVAL_MS;
+        }
+    }
+
     pub(super) fn record(&mut self, queue: &str, loss: Loss, count: u64, now_ms: u64) {
         let index = loss as usize;
         if now_ms < self.quiet_until_ms[index] {

@@ -1,30 +1,25 @@
 //! Moves to other queues: dead letters, due delays, and what an operator moves.
 //!
-//! A move is a confirmed publish. Its message stays here, unsettled, until every target has it on disk.
+//! A move is a confirmed publish. Its message stays here, unsettled, until every target has it on disk
+//! or it is parked for one that is full.
 
 use std::collections::VecDeque;
-use std::mem;
 
-use foldhash::HashSet;
 use slab::Slab;
 
 use super::backlog::span_of;
 use super::death::{self, Reason};
 use super::errand::{self, Arrival};
+use super::parking::{Parking, Target};
 use super::schedule::Due;
 use super::{Command, Context, Loss, Origin, Queue};
 use crate::amqp::Properties;
 use crate::message::{Message, QueueId, Span, View};
-use crate::store::{Entry, Lane, LaneKey, Read};
+use crate::store::{Entry, Read, Store};
+use crate::topology::QueueKind;
 
-/// Holds what `reject-publish-dlx` turned away, until it has been dead-lettered.
-pub(super) const OVERFLOW_LANE: u32 = 999;
 const MAX_MOVES: usize = 4096;
 const MAX_MOVE_BYTES: usize = 4 << 20;
-/// The pause before a full target, or a missing route, is tried again.
-const RETRY_MS: u64 = 100;
-/// The same for delays, once so many are refused that they would hold up those for other targets.
-const POSTPONE_MS: u64 = 1000;
 /// How many scattered dead letters are read from disk at once.
 const READ_AHEAD: usize = 64;
 
@@ -36,43 +31,52 @@ pub(super) enum Cause {
     Errand(Option<usize>),
 }
 
+/// Why a message has nowhere to go.
+pub(super) enum Stranded {
+    /// As a target would get it.
+    Unrouted(Message),
+    Lost(Loss),
+}
+
 struct Move {
-    /// `None` for the overflow lane.
-    lane: Option<u8>,
+    lane: u8,
     span: Span,
     cause: Cause,
     due: Option<Due>,
-    /// As the targets get it, if it may have to be sent again.
+    /// As the targets get it, if it may have to be parked.
     message: Message,
     targets: u32,
     unconfirmed: u32,
-    lost_targets: u32,
     /// A purge has settled it here already.
     purged: bool,
+}
+
+/// A message's bytes on their way into a batch.
+#[derive(Clone, Copy)]
+pub(super) enum Contents<'a> {
+    Shared(&'a Message),
+    Copied(&'a View<'a>),
+}
+
+/// One publish to one target.
+#[derive(Clone, Copy)]
+pub(super) enum Attempt {
+    Move { slot: usize, target: QueueId },
+    Parked { number: u32, span: Span },
 }
 
 impl Move {
     /// To the queues in `context.routes`.
     fn new(
-        lane: Option<u8>,
-        entry: &Entry,
+        lane: u8,
+        span: Span,
         cause: Cause,
         due: Option<Due>,
         message: Message,
         context: &Context,
     ) -> Self {
-        let (span, targets) = (span_of(entry), context.routes.queues.len() as u32);
-        Self {
-            lane,
-            span,
-            cause,
-            due,
-            message,
-            targets,
-            unconfirmed: targets,
-            lost_targets: 0,
-            purged: false,
-        }
+        let targets = context.routes.queues.len() as u32;
+        Self { lane, span, cause, due, message, targets, unconfirmed: 0, purged: false }
     }
 
     fn weight(&self) -> usize {
@@ -85,57 +89,30 @@ pub(super) struct Departures {
     /// Dead, and waiting for room to move.
     pub dying: VecDeque<(u8, Span, Reason)>,
     dying_count: u64,
-    pub overflow: Option<Lane>,
+    pub parking: Parking,
     moves: Slab<Move>,
     move_bytes: usize,
-    /// One for each publish to a target, by the sequence number that its confirm names.
-    attempts: Slab<(usize, QueueId)>,
-    refused: Vec<usize>,
-    /// Those that refused. Later dead letters for them wait in line too, or they would overtake.
-    full_targets: HashSet<QueueId>,
-    /// At-least-once dead letters that have no route yet.
-    unrouted: Vec<(Option<u8>, Entry, Reason)>,
-    retry_at_ms: u64,
+    /// By the sequence number that the confirm names.
+    attempts: Slab<Attempt>,
 }
 
 impl Departures {
     pub fn count(&self) -> u64 {
-        self.dying_count + (self.moves.len() + self.unrouted.len()) as u64
+        self.dying_count + self.moves.len() as u64 + self.parking.count()
     }
 
-    fn has_room(&self) -> bool {
-        self.attempts.len() < MAX_MOVES && self.move_bytes < MAX_MOVE_BYTES && self.unrouted.is_empty()
-    }
-
-    pub fn retry_at(&self) -> Option<u64> {
-        (!self.refused.is_empty() || !self.unrouted.is_empty()).then_some(self.retry_at_ms)
-    }
-
-    fn retry_soon(&mut self, now_ms: u64) {
-        if self.retry_at().is_none() {
-            self.retry_at_ms = now_ms + RETRY_MS;
-        }
+    /// Confirms pace moves, but nothing else paces those that go straight to a line.
+    fn has_room(&self, store: &Store) -> bool {
+        self.attempts.len() < MAX_MOVES
+            && self.move_bytes < MAX_MOVE_BYTES
+            && (self.parking.count() == 0 || !store.is_congested())
     }
 
     /// Messages that left from ahead of the cursor go with a purge. Their moves are under way, and finish.
     pub fn purged(&mut self, lane: u8, from: u64) {
         for (_, leaving) in &mut self.moves {
-            leaving.purged |= leaving.lane == Some(lane) && leaving.span.first >= from;
+            leaving.purged |= leaving.lane == lane && leaving.span.first >= from;
         }
-        self.unrouted.retain(|(other, entry, _)| *other != Some(lane) || entry.position < from);
-    }
-
-    fn attempt(&self, source: QueueId, attempt: usize, copy: Option<&View>, context: &mut Context) {
-        let (slot, queue) = self.attempts[attempt];
-        let leaving = &self.moves[slot];
-        context.unconfirmed += 1;
-        let outbox = context.post.from(Origin::Queue(source), context.post.shard_of(queue));
-        let message = match copy {
-            Some(view) => outbox.packer.write(view),
-            None => outbox.packer.share(&leaving.message),
-        };
-        outbox.commands.push(Command::Publish { queue, message, durable: leaving.span.durable });
-        outbox.commands.push(Command::Confirm { sequence: attempt as u64 });
     }
 }
 
@@ -145,7 +122,8 @@ impl Queue {
     }
 
     pub(super) fn has_room_to_depart(&self, context: &Context) -> bool {
-        !context.is_stopping && self.departures.as_ref().is_none_or(|departures| departures.has_room())
+        !context.is_stopping
+            && self.departures.as_ref().is_none_or(|departures| departures.has_room(&context.store))
     }
 
     /// Dead-letters messages that have left the backlog, or drops them if there is nowhere to send them.
@@ -164,31 +142,20 @@ impl Queue {
 
     /// Dead-letters a message that never entered the backlog.
     pub(super) fn turn_away(&mut self, message: &Message, durable: bool, context: &mut Context) {
-        let (key, stored) =
-            (LaneKey { queue: self.id(), number: OVERFLOW_LANE }, self.definition.is_stored());
-        let lane = *self.departures().overflow.get_or_insert_with(|| context.store.open_lane(key, stored));
-        context.store.append(lane, message, context.now.clock_ms, durable);
-        self.steps += 1;
+        match self.route(message, Cause::Died(Reason::Maxlen), context) {
+            Ok(rewritten) => {
+                self.count_departure(Cause::Died(Reason::Maxlen));
+                self.park_routed(&rewritten, durable, context);
+            }
+            Err(stranded) => self.strand(stranded, durable, context),
+        }
     }
 
     pub(super) fn depart(&mut self, context: &mut Context) {
-        let (id, Some(departures)) = (self.id(), &mut self.departures) else { return };
-        if !context.is_stopping && departures.retry_at().is_some_and(|at| at <= context.now.clock_ms) {
-            departures.full_targets.clear();
-            for attempt in mem::take(&mut departures.refused) {
-                departures.attempt(id, attempt, None, context);
-            }
-            for (lane, entry, reason) in mem::take(&mut departures.unrouted) {
-                self.send_on(lane, &entry, Cause::Died(reason), None, context);
-            }
+        if self.departures.is_none() {
+            return;
         }
-        while self.has_room_to_depart(context)
-            && let Some(lane) = self.departures().overflow
-            && self.step()
-            && let Read::Ready(entry) = context.store.take(lane)
-        {
-            self.send_on(None, &entry, Cause::Died(Reason::Maxlen), None, context);
-        }
+        self.tend_parked(context);
         while self.has_room_to_depart(context) && self.depart_dying(context) {}
     }
 
@@ -220,29 +187,43 @@ impl Queue {
             departures.dying.pop_front();
         }
         if let Some(entry) = entry {
-            self.send_on(Some(lane), &entry, Cause::Died(reason), None, context);
+            self.send_on(lane, &entry, Cause::Died(reason), None, context);
         }
         true
     }
 
-    /// Starts the move of a message that has left the backlog. False if it ended at once, for want of a target.
+    /// Starts the move of a message that has left the backlog. False if it ended at once.
     pub(super) fn send_on(
         &mut self,
-        lane: Option<u8>,
+        lane: u8,
         entry: &Entry,
         cause: Cause,
         due: Option<Due>,
         context: &mut Context,
     ) -> bool {
-        let message = match self.route(&entry.message, cause, context) {
-            Ok(message) => message,
-            Err(loss) => {
-                self.stay_or_drop(lane, entry, cause, loss, context);
-                return false;
+        let span = span_of(entry);
+        match self.route(&entry.message, cause, context) {
+            Ok(message) => {
+                return self.start_move(Move::new(lane, span, cause, due, message, context), None, context);
             }
-        };
-        self.start_move(Move::new(lane, entry, cause, due, message, context), None, context);
-        true
+            Err(_) if cause == Cause::Died(Reason::DeliveryLimit) && self.has_default_limit() => {
+                self.come_back(lane, span, context.now.clock_ms);
+                // Asks for another turn, in which it is delivered.
+                self.steps = 0;
+            }
+            Err(stranded) => {
+                self.strand(stranded, span.durable, context);
+                self.forget(lane, span, context);
+            }
+        }
+        false
+    }
+
+    fn strand(&mut self, stranded: Stranded, durable: bool, context: &mut Context) {
+        match stranded {
+            Stranded::Unrouted(message) => self.lack_route(&message, durable, context),
+            Stranded::Lost(loss) => self.count_drop(loss, 1, context),
+        }
     }
 
     /// Moves a ready message, in the form of `view`, to the queues in `context.routes`. Gives the move's weight.
@@ -254,30 +235,60 @@ impl Queue {
         view: &View,
         context: &mut Context,
     ) -> usize {
-        // A single target is never tried again, so its copy is written straight into the batch.
+        // What a single target refuses is taken back, so its copy is written straight into the batch.
         let copy = (context.routes.queues.len() == 1).then_some(view);
         let message = if copy.is_some() { entry.message.clone() } else { Message::new(view) };
-        let leaving = Move::new(Some(lane), entry, Cause::Errand(Some(key)), None, message, context);
+        let leaving = Move::new(lane, span_of(entry), Cause::Errand(Some(key)), None, message, context);
         let weight = leaving.weight();
         self.backlog.pull(lane, leaving.span);
         self.start_move(leaving, copy, context);
         weight
     }
 
-    fn start_move(&mut self, leaving: Move, copy: Option<&View>, context: &mut Context) {
-        let (id, departures) = (self.id(), self.departures());
-        departures.move_bytes += leaving.message.flat_len();
-        let has_died = matches!(leaving.cause, Cause::Died(_));
-        let slot = departures.moves.insert(leaving);
+    /// False if it ended at once, parked behind earlier messages for all of its targets.
+    fn start_move(&mut self, mut leaving: Move, copy: Option<&View>, context: &mut Context) -> bool {
+        let (slot, durable, is_sole) =
+            (self.departures().moves.vacant_key(), leaving.span.durable, leaving.targets == 1);
+        // An operator who moves messages is told at once what the target says.
+        let lines_up = !matches!(leaving.cause, Cause::Errand(_));
         for index in 0..context.routes.queues.len() {
             let target = context.routes.queues[index];
-            let attempt = departures.attempts.insert((slot, target));
-            if has_died && departures.full_targets.contains(&target) {
-                departures.refused.push(attempt);
+            if lines_up && self.departures().parking.has_line_for(target, &context.store) {
+                self.park(Some(Target { queue: target, is_sole }), &leaving.message, durable, context);
             } else {
-                departures.attempt(id, attempt, copy, context);
+                let contents = copy.map_or(Contents::Shared(&leaving.message), Contents::Copied);
+                self.attempt(Attempt::Move { slot, target }, target, contents, durable, context);
+                leaving.unconfirmed += 1;
             }
         }
+        if leaving.unconfirmed == 0 {
+            self.count_departure(leaving.cause);
+            self.forget(leaving.lane, leaving.span, context);
+            return false;
+        }
+        let departures = self.departures();
+        departures.move_bytes += leaving.message.flat_len();
+        departures.moves.insert(leaving);
+        true
+    }
+
+    pub(super) fn attempt(
+        &mut self,
+        attempt: Attempt,
+        queue: QueueId,
+        contents: Contents,
+        durable: bool,
+        context: &mut Context,
+    ) {
+        let sequence = self.departures().attempts.insert(attempt) as u64;
+        context.unconfirmed += 1;
+        let outbox = context.post.from(Origin::Queue(self.id()), context.post.shard_of(queue));
+        let message = match contents {
+            Contents::Shared(message) => outbox.packer.share(message),
+            Contents::Copied(view) => outbox.packer.write(view),
+        };
+        outbox.commands.push(Command::Publish { queue, message, durable });
+        outbox.commands.push(Command::Confirm { sequence });
     }
 
     /// Rewrites the message for its targets, and leaves those in `context.routes`.
@@ -286,82 +297,63 @@ impl Queue {
         message: &Message,
         cause: Cause,
         context: &mut Context,
-    ) -> Result<Message, Loss> {
-        let Context { topology, routes, now, .. } = context;
+    ) -> Result<Message, Stranded> {
         let mut flat = Vec::with_capacity(message.flat_len() + if cause == Cause::Due { 8 } else { 512 });
-        let (exchange, cycle) = match cause {
+        let cycle = match cause {
             Cause::Due => {
                 death::release_delayed(message, &mut flat);
-                (None, None)
+                None
             }
             Cause::Errand(_) => unreachable!("an errand finds its own targets"),
             Cause::Died(reason) => {
-                let target = self.definition.settings.dead_letter.as_ref().ok_or(Loss::from(reason))?;
-                let exchange =
-                    topology.exchange(self.definition.vhost, &target.exchange).ok_or(Loss::Unroutable)?;
-                let cycle = death::dead_letter(
+                let target =
+                    self.definition.settings.dead_letter.as_ref().ok_or(Stranded::Lost(reason.into()))?;
+                Some(death::dead_letter(
                     message,
                     &self.definition.name,
                     reason,
                     target,
-                    now.wall_ms,
+                    context.now.wall_ms,
                     &mut flat,
-                );
-                (Some(exchange.id), Some(cycle))
+                ))
             }
         };
         let rewritten = Message::from_flat(flat);
-        let view = rewritten.view();
-        let properties = Properties::decode_trusted(view.properties);
-        let keys = view.routing_keys(&properties);
-        match exchange {
-            Some(exchange) => topology.route(exchange, &keys, &properties, routes),
-            None => topology.route_due(self.id(), &keys, &properties, routes),
-        }
-        drop(keys);
+        self.find_targets(&rewritten.view(), context);
+        let Context { topology, routes, .. } = context;
         if routes.queues.is_empty() {
-            return Err(Loss::Unroutable);
+            return Err(Stranded::Unrouted(rewritten));
         }
         if let Some(cycle) = cycle {
             routes
                 .queues
                 .retain(|&id| topology.queue_by_id(id).is_some_and(|queue| !cycle.includes(&queue.name)));
         }
-        if routes.queues.is_empty() { Err(Loss::Cycle) } else { Ok(rewritten) }
+        if routes.queues.is_empty() { Err(Stranded::Lost(Loss::Cycle)) } else { Ok(rewritten) }
     }
 
-    fn stay_or_drop(
-        &mut self,
-        lane: Option<u8>,
-        entry: &Entry,
-        cause: Cause,
-        loss: Loss,
-        context: &mut Context,
-    ) {
-        let at_least_once =
-            self.definition.settings.dead_letter.as_ref().is_some_and(|target| target.at_least_once);
-        match (cause, lane) {
-            (Cause::Died(reason), _) if at_least_once && loss == Loss::Unroutable => {
-                let departures = self.departures();
-                departures.retry_soon(context.now.clock_ms);
-                departures.unrouted.push((lane, entry.clone(), reason));
-            }
-            (Cause::Died(Reason::DeliveryLimit), Some(lane)) if self.has_default_limit() => {
-                self.come_back(lane, span_of(entry), context.now.clock_ms);
-                // Asks for another turn, in which it is delivered.
-                self.steps = 0;
-            }
-            _ => {
-                self.count_drop(loss, 1, context);
-                self.settle_departed(lane, span_of(entry), context);
-            }
+    /// Leaves the targets of a rewritten message in `context.routes`.
+    pub(super) fn find_targets(&self, view: &View, context: &mut Context) {
+        let Context { topology, routes, .. } = context;
+        let properties = Properties::decode_trusted(view.properties);
+        let keys = view.routing_keys(&properties);
+        if self.definition.kind == QueueKind::Delay {
+            return topology.route_due(self.id(), &keys, &properties, routes);
+        }
+        match str::from_utf8(view.exchange)
+            .ok()
+            .and_then(|name| topology.exchange(self.definition.vhost, name))
+        {
+            Some(exchange) => topology.route(exchange.id, &keys, &properties, routes),
+            None => routes.queues.clear(),
         }
     }
 
-    fn settle_departed(&mut self, lane: Option<u8>, span: Span, context: &mut Context) {
-        match (lane, self.departures().overflow) {
-            (Some(lane), _) => self.forget(lane, span, context),
-            (None, overflow) => context.store.settle(overflow.expect("it came from there"), span),
+    fn count_departure(&mut self, cause: Cause) {
+        match cause {
+            Cause::Died(reason) => self.counters.dead_lettered[Loss::from(reason) as usize] += 1,
+            Cause::Due => self.counters.released += 1,
+            Cause::Errand(_) => {}
         }
     }
 
@@ -370,102 +362,58 @@ impl Queue {
         if let Some(stream) = &mut self.stream {
             return stream.synced(first, count);
         }
-        for attempt in (first as usize..).take(count as usize) {
-            if accepted { self.accept(attempt, context) } else { self.refuse(attempt, context) }
+        self.departures().parking.awaits_relief &= count > 0;
+        for sequence in (0..count as usize).map(|offset| first as usize + offset) {
+            let departures = self.departures();
+            match departures.attempts.remove(sequence) {
+                Attempt::Move { slot, target } => self.end_attempt(slot, target, accepted, context),
+                Attempt::Parked { number, span } => {
+                    departures.parking.confirmed(number, span, accepted, context)
+                }
+            }
         }
-    }
-
-    /// Ends an attempt, and its move with the last one.
-    fn end_attempt(&mut self, attempt: usize) -> Option<Move> {
         let departures = self.departures();
-        let (slot, _) = departures.attempts.remove(attempt);
-        departures.moves[slot].unconfirmed -= 1;
-        let leaving = (departures.moves[slot].unconfirmed == 0).then(|| departures.moves.remove(slot))?;
-        departures.move_bytes -= leaving.message.flat_len();
         if departures.attempts.is_empty() {
             // Fresh numbers run in order, so that their confirms merge.
             (departures.attempts, departures.moves) = Default::default();
         }
+    }
+
+    /// The move ends with its last attempt.
+    fn end_attempt(&mut self, slot: usize, target: QueueId, accepted: bool, context: &mut Context) {
+        let leaving = &mut self.departures().moves[slot];
+        leaving.unconfirmed -= 1;
+        let (is_last, is_sole) = (leaving.unconfirmed == 0, leaving.targets == 1);
+        let is_taken_back = !accepted && is_sole && matches!(leaving.cause, Cause::Errand(Some(_)));
+        if !accepted && !is_taken_back {
+            let (message, durable, cause, weight) =
+                (leaving.message.clone(), leaving.span.durable, leaving.cause, leaving.weight());
+            if let Cause::Errand(Some(key)) = cause {
+                leaving.cause = Cause::Errand(None);
+                self.errand_arrived(key, weight, Arrival::Delayed(target), context);
+            }
+            self.park(Some(Target { queue: target, is_sole }), &message, durable, context);
+        }
+        if !is_last {
+            return;
+        }
+        let departures = self.departures();
+        let leaving = departures.moves.remove(slot);
+        departures.move_bytes -= leaving.message.flat_len();
         if let Some(due) = leaving.due {
             self.deadlines().schedule.done(due);
         }
-        Some(leaving)
-    }
-
-    fn accept(&mut self, attempt: usize, context: &mut Context) {
-        let Some(leaving) = self.end_attempt(attempt) else { return };
-        match leaving.cause {
-            Cause::Errand(Some(key)) => {
-                self.errand_arrived(key, leaving.weight(), Arrival::Accepted, context)
-            }
-            Cause::Errand(None) => {}
-            Cause::Died(reason) => self.counters.dead_lettered[Loss::from(reason) as usize] += 1,
-            Cause::Due => self.counters.released += 1,
+        self.count_departure(leaving.cause);
+        if is_taken_back && !leaving.purged {
+            self.backlog.restore(leaving.lane, leaving.span);
+            self.recheck(leaving.lane, leaving.span.first);
         }
-        if !leaving.purged {
-            self.settle_departed(leaving.lane, leaving.span, context);
-        }
-    }
-
-    fn take_back(&mut self, key: usize, leaving: &Move, target: QueueId, context: &Context) {
-        if let Some(lane) = leaving.lane.filter(|_| !leaving.purged) {
-            self.backlog.restore(lane, leaving.span);
-            self.recheck(lane, leaving.span.first);
-        }
-        self.errand_arrived(key, leaving.weight(), Arrival::Returned(target), context);
-    }
-
-    fn refuse(&mut self, attempt: usize, context: &mut Context) {
-        let departures = self.departures();
-        let (slot, target) = departures.attempts[attempt];
-        let leaving = &mut departures.moves[slot];
         if let Cause::Errand(Some(key)) = leaving.cause {
-            if leaving.targets == 1 {
-                let leaving = self.end_attempt(attempt).expect("it was the only attempt");
-                return self.take_back(key, &leaving, target, context);
-            }
-            leaving.cause = Cause::Errand(None);
-            let weight = leaving.weight();
-            self.errand_arrived(key, weight, Arrival::Delayed(target), context);
+            let arrival = if is_taken_back { Arrival::Returned(target) } else { Arrival::Accepted };
+            self.errand_arrived(key, leaving.weight(), arrival, context);
         }
-        if context.topology.queue_by_id(target).is_none() {
-            return self.lose_target(attempt, context);
-        }
-        let departures = self.departures();
-        let leaving = &departures.moves[slot];
-        let crowded = departures.refused.len() >= MAX_MOVES / 2 || departures.move_bytes >= MAX_MOVE_BYTES;
-        if crowded && leaving.cause == Cause::Due && leaving.targets == 1 {
-            let leaving = self.end_attempt(attempt).expect("it was the only attempt");
-            return self.postpone(&leaving, context.now.clock_ms + POSTPONE_MS);
-        }
-        departures.retry_soon(context.now.clock_ms);
-        departures.refused.push(attempt);
-        departures.full_targets.insert(target);
-    }
-
-    fn postpone(&mut self, leaving: &Move, due_ms: u64) {
-        let due = leaving.due.expect("a delay comes from the schedule");
-        self.backlog.restore(due.lane, leaving.span);
-        self.schedule_again(Due { due_ms, ..due }, &leaving.message, leaving.span.durable);
-    }
-
-    /// The target was deleted. A message that reached no other target is routed again.
-    fn lose_target(&mut self, attempt: usize, context: &mut Context) {
-        let departures = self.departures();
-        let leaving = &mut departures.moves[departures.attempts[attempt].0];
-        leaving.lost_targets += 1;
-        if leaving.lost_targets < leaving.targets || leaving.purged {
-            return self.accept(attempt, context);
-        }
-        let leaving = self.end_attempt(attempt).expect("it was the last attempt");
-        match (leaving.cause, leaving.lane) {
-            (Cause::Due, _) => self.postpone(&leaving, context.now.clock_ms),
-            (Cause::Died(reason), Some(lane)) => self.die(lane, leaving.span, reason, context),
-            (Cause::Errand(_), Some(lane)) => self.backlog.restore(lane, leaving.span),
-            (_, None) => {
-                self.count_drop(Loss::Unroutable, 1, context);
-                self.settle_departed(None, leaving.span, context);
-            }
+        if !is_taken_back && !leaving.purged {
+            self.forget(leaving.lane, leaving.span, context);
         }
     }
 }

@@ -330,6 +330,6 @@ impl Queue {
         }
         let cause =
             if self.definition.kind == QueueKind::Delay { Cause::Due } else { Cause::Died(Reason::Expired) };
-        self.send_on(Some(due.lane), entry, cause, Some(due), context)
+        self.send_on(due.lane, entry, cause, Some(due), context)
     }
 }

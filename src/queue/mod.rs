@@ -13,6 +13,7 @@ mod expiry;
 mod intake;
 mod link;
 mod operations;
+mod parking;
 mod post;
 pub mod returns;
 pub mod schedule;

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::backlog::Backlog;
 use super::consumers::Consumers;
 use super::deduplication::{self, Deduplicator};
-use super::departures::{self, Departures};
+use super::departures::Departures;
 use super::errand::Errands;
 use super::expiry::Deadlines;
+use super::parking;
 use super::returns::{self, ReturnCounts};
 use super::schedule::{self, Schedule};
 use super::settlement::Retries;
@@ -31,6 +32,8 @@ pub struct Context {
     pub drops: DropLog,
     /// Events to send once all that this turn has stored is on disk.
     pub after_sync: Vec<(Origin, Event)>,
+    /// Events to send once the store is no longer congested.
+    pub after_relief: Vec<(Origin, Event)>,
     /// How many of the queues' own publishes wait for a confirm.
     pub unconfirmed: u64,
     /// No new move starts, so that a clean stop leaves none half done.
@@ -48,6 +51,7 @@ impl Context {
             routes: Routes::default(),
             drops: DropLog::default(),
             after_sync: Vec::new(),
+            after_relief: Vec::new(),
             unconfirmed: 0,
             is_stopping: false,
             now,
@@ -113,7 +117,9 @@ impl Queue {
         let mut runs = Vec::new();
         for (key, lane) in lanes {
             match key.number {
-                departures::OVERFLOW_LANE => queue.departures().overflow = Some(lane),
+                number if parking::LANES.contains(&number) => {
+                    queue.departures().parking.adopt(number, lane, &context.store)
+                }
                 returns::LANE => queue.retries = Some(Retries::new(ReturnCounts::recover(id, lane))),
                 deduplication::LANE => queue.deduplicator = Some(Box::new(Deduplicator::recover(id, lane))),
                 schedule::FIRST_LANE.. => runs.push((key, lane)),
@@ -193,7 +199,7 @@ impl Queue {
     /// When it next needs [`Queue::work`] without being told anything.
     pub fn deadline(&self) -> Option<u64> {
         let pause = self.retries.as_ref().and_then(|retries| retries.next_due());
-        let retry = self.departures.as_ref().and_then(|departures| departures.retry_at());
+        let retry = self.departures.as_ref().and_then(|departures| departures.parking.deadline());
         [self.head_deadline, self.ids_deadline, self.scheduled_deadline(), pause, retry, self.unused_at()]
             .into_iter()
             .flatten()
@@ -224,8 +230,8 @@ impl Queue {
         for getter in self.getters.drain(..) {
             post.tell(getter, Event::Answer(super::Answer::Gone));
         }
-        let overflow = self.departures.and_then(|departures| departures.overflow);
-        self.backlog.lanes().map(|(_, lane)| lane).chain(overflow).for_each(|lane| store.remove_lane(lane));
+        let parked = self.departures.iter().flat_map(|departures| departures.parking.lanes());
+        self.backlog.lanes().map(|(_, lane)| lane).chain(parked).for_each(|lane| store.remove_lane(lane));
         if let Some(deadlines) = self.deadlines {
             deadlines.schedule.remove(store);
         }

@@ -1,13 +1,18 @@
 //! The source of the time that state machines are told.
 
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{io, thread};
+
+use nix::sys::time::TimeSpec;
+use nix::sys::timerfd::{self, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use nix::time::ClockId;
 
 use crate::message::Now;
 
 /// Made once and copied to every thread, so that all of them agree.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
-    started: Instant,
+    started: Duration,
     /// The broker's clock at `started`, since the epoch.
     origin: Duration,
 }
@@ -17,7 +22,7 @@ impl Clock {
     pub fn start(offset_ms: i64) -> Self {
         let (wall, offset) = (wall(), Duration::from_millis(offset_ms.unsigned_abs()));
         let origin = if offset_ms < 0 { wall.saturating_sub(offset) } else { wall + offset };
-        Self { started: Instant::now(), origin }
+        Self { started: uptime(), origin }
     }
 
     #[inline]
@@ -31,8 +36,26 @@ impl Clock {
     }
 
     fn precise(&self) -> Duration {
-        self.origin + self.started.elapsed()
+        self.origin + (uptime() - self.started)
     }
+}
+
+/// Unlike `Instant`, it goes on while the machine is suspended, as the wall clock does.
+fn uptime() -> Duration {
+    ClockId::CLOCK_BOOTTIME.now().expect("Linux has this clock").into()
+}
+
+/// Calls `on_step` whenever the wall clock is set, from a thread that otherwise sleeps.
+pub fn watch_wall_clock(on_step: impl Fn() + Send + 'static) -> io::Result<()> {
+    let timer = TimerFd::new(timerfd::ClockId::CLOCK_REALTIME, TimerFlags::TFD_CLOEXEC)?;
+    let never = Expiration::OneShot(TimeSpec::new(1 << 33, 0));
+    let flags = TimerSetTimeFlags::TFD_TIMER_ABSTIME | TimerSetTimeFlags::TFD_TIMER_CANCEL_ON_SET;
+    let watch = move || {
+        while timer.set(never, flags).and_then(|()| timer.wait()).is_ok() {
+            on_step();
+        }
+    };
+    thread::Builder::new().name("clock".into()).spawn(watch).map(drop)
 }
 
 fn wall() -> Duration {

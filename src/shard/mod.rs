@@ -18,7 +18,7 @@ mod threads;
 mod tls;
 
 pub use acceptor::{Room, canonical};
-pub use clock::Clock;
+pub use clock::{Clock, watch_wall_clock};
 pub use listener::{Listener, TcpOptions};
 pub use mailbox::Mailboxes;
 pub use process::{prepare_process, socket_limit, thread_cpu_time};

@@ -115,7 +115,7 @@ impl Poller {
             events: vec![EpollEvent::empty(); EVENTS_PER_TURN],
             event_count: 0,
             bell: Arc::new(Bell { state: AWAKE.into(), eventfd, task }),
-            timer: TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?,
+            timer: TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?,
             timer_ms: None,
             clock,
             spin: may_spin.then(Backoff::default),

@@ -214,6 +214,67 @@ fn a_dead_letter_that_a_full_target_refuses_is_kept_and_tried_again() {
 }
 
 #[test]
+fn refused_dead_letters_stay_dead_and_in_order_across_a_crash() {
+    let full = [("x-max-length", Value::I32(3)), ("x-overflow", "reject-publish".into())];
+    let mut broker = Broker::with_dead(&[], &full);
+    let (sent, mut arrived): (Vec<_>, _) = ((0..20).map(|number| number.to_string()).collect(), Vec::new());
+    for (index, body) in sent.iter().enumerate() {
+        broker.put(body);
+        broker.reject_next(false);
+        broker.world.pass(30);
+        if index % 5 == 4 {
+            arrived.extend(broker.drain("dead"));
+        }
+    }
+    // Long enough for the last retry, and then for its settlement to reach the disk.
+    broker.world.pass(200);
+    broker.crash(0);
+    assert_eq!(broker.drain("work"), NOTHING);
+    for _ in 0..sent.len() {
+        broker.world.pass(200);
+        arrived.extend(broker.drain("dead"));
+    }
+    assert_eq!(arrived, sent);
+}
+
+#[test]
+fn a_full_target_holds_up_no_delay_for_another() {
+    let mut broker =
+        Broker::with_dead(&[], &[("x-max-length", Value::I32(0)), ("x-overflow", "reject-publish".into())]);
+    broker.client.bind(&mut broker.world, "dead", "delayed", "work");
+    let headers = table(&[("x-delay", Value::I32(10))]);
+    for _ in 0..4200 {
+        let properties = Properties { headers: Some(headers.as_table()), ..persistent() };
+        broker.client.publish("delayed", "work", properties, b"m");
+    }
+    broker.world.settle();
+    broker.world.pass(2000);
+    assert_eq!(broker.client.declare(&mut broker.world, "work", &TO_DEAD), Some(4200));
+}
+
+#[test]
+fn a_dead_letter_that_waits_for_a_route_holds_up_none_that_has_one() {
+    let mut broker = Broker::new(&[]);
+    let waiting =
+        [("x-dead-letter-exchange", "amq.direct".into()), ("x-dead-letter-strategy", "at-least-once".into())];
+    broker.client.declare(
+        &mut broker.world,
+        "source",
+        &[&waiting[..], &[("x-message-ttl", Value::I32(0))]].concat(),
+    );
+    broker.client.bind(&mut broker.world, "source", "amq.fanout", "");
+    broker.client.bind(&mut broker.world, "dead", "amq.direct", "known");
+    for key in ["unknown", "known"] {
+        broker.publish("amq.fanout", key, persistent(), key);
+    }
+    broker.world.pass(1000);
+    assert_eq!(broker.drain("dead"), ["known"]);
+    broker.client.bind(&mut broker.world, "dead", "amq.direct", "unknown");
+    broker.world.pass(1000);
+    assert_eq!(broker.drain("dead"), ["unknown"]);
+}
+
+#[test]
 fn a_dead_letter_without_a_route_waits_only_if_it_is_at_least_once() {
     for (strategy, expected) in [("at-most-once", &[][..]), ("at-least-once", &["m"])] {
         let target = ("x-dead-letter-exchange", "amq.fanout".into());

@@ -168,10 +168,7 @@ impl Queue {
 
     /// True once all that the errand did is on disk.
     fn wind_up(&mut self, errand: &mut Errand, context: &mut Context) -> bool {
-        // A delay that is released behind a full target is released all the same.
-        if self.departures.as_ref().is_some_and(|departures| departures.retry_at().is_some())
-            || context.is_stopping
-        {
+        if context.is_stopping {
             errand.released.clear();
         }
         while let Some((&position, lane)) = errand.released.front().zip(self.backlog.lane(0))
