@@ -199,7 +199,7 @@ impl Engine {
         let mut waited = false;
         self.visit(id, |connection, context| waited = connection.sent(count, context));
         // It goes on in the next turn, so that what it then says to other shards leaves before its output.
-        if waited {
+        if waited && count > 0 {
             self.stir(id, |_, _| {});
             self.is_stale = true;
         }
