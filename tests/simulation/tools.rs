@@ -356,14 +356,19 @@ fn cancels_and_releases_hold_through_crashes() {
 }
 
 #[test]
-fn a_delay_that_waits_behind_a_full_target_can_still_be_cancelled() {
+fn due_delays_behind_a_full_target_are_no_longer_pending_and_reach_its_successor_in_order() {
     let full = [("x-max-length", Value::I64(0)), ("x-overflow", "reject-publish".into())];
     let mut operator = Operator::delaying(1, &full);
     (0..6000).for_each(|number| operator.delay(number, number, 10));
     operator.world.pass(50);
-    let waiting = operator.pages("later", show());
-    assert!(waiting.len() > 1000);
-    for shown in waiting.iter().step_by(100) {
-        assert_eq!(operator.step("later", with_id(shown_number(shown), Task::new(Action::Cancel))).count, 1);
-    }
+    assert!(operator.pages("later", show()).is_empty());
+    assert_eq!(operator.step("later", with_id(5000, Task::new(Action::Cancel))).count, 0);
+
+    let Operator { world, client, .. } = &mut operator;
+    client
+        .call(world, Method::QueueDelete { queue: "due", if_unused: false, if_empty: false, no_wait: false });
+    client.declare(world, "due", &[]);
+    client.bind(world, "due", "later", "due");
+    world.pass(1000);
+    assert!(numbers(&operator.drain("due")).into_iter().eq(0..6000));
 }
