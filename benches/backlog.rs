@@ -140,11 +140,13 @@ fn backlog(count: u64, length: usize) {
 fn queues(count: u64) {
     println!("{count} durable queues with one message of 1 KiB each");
     let (broker, name) = (start(), |number: u64| format!("queue-{number}"));
-    let (mut wire, began) = (connect(&broker), Instant::now());
-    for number in 1..=count {
-        wire.send(wire::declaration(&name(number), false, true));
+    // Each connection waits for a sync at every declare, and many share one.
+    let (mut wires, began): (Vec<_>, _) = ((0..500).map(|_| connect(&broker)).collect(), Instant::now());
+    for (index, number) in (0..wires.len()).cycle().zip(1..=count) {
+        wires[index].send(wire::declaration(&name(number), false, true));
     }
-    wire.count(&name(count));
+    wires.iter_mut().for_each(|wire| wire.send(wire::declaration(&name(1), false, false)).flush().unwrap());
+    wires.into_iter().for_each(|mut wire| wire.expect("queue.declare-ok"));
     println!("  declare: {:.0}/s", per_second(count, began));
     publish(&broker, count, 1024, name);
     let broker = restart(broker, &name(1));

@@ -11,6 +11,8 @@ use std::thread;
 
 use glommio::io::{DmaFile, OpenOptions};
 use rustix::fs::FlockOperation;
+use rustix::process::getpid;
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use crate::store::{Completion, Disk, GroupWrite, Job, JobKind, is_shortage};
 
@@ -78,7 +80,11 @@ impl DiskDriver {
 
 fn spawn(name: &str, disk: Arc<dyn Disk>, outbox: Outbox) -> mpsc::Sender<Job> {
     let (jobs, inbox) = mpsc::channel::<Job>();
-    let work = move || inbox.into_iter().for_each(|job| outbox.send(job.run(&*disk)));
+    let work = move || {
+        // Any of the process's cores, not the shard's alone. If that is refused, the shard's will do.
+        let _ = sched_getaffinity(Some(getpid())).and_then(|cores| sched_setaffinity(None, &cores));
+        inbox.into_iter().for_each(|job| outbox.send(job.run(&*disk)));
+    };
     thread::Builder::new().name(name.into()).spawn(work).expect("cannot start a disk thread");
     jobs
 }

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use super::disk::{BLOCK_BYTES, Disk, allow};
-use super::job::{JobKind, Outcome};
+use super::job::{JobKind, Outcome, with_reserve};
 use super::lanes::DURABLE;
 use super::positions::Positions;
 use super::segment::{Layout, Reader, Writer};
@@ -74,7 +74,11 @@ impl Store {
                 (Compaction { lane, key, old, new, wanted: segment.live.clone() }, self.options);
             return Some(Job::new(JobKind::Write, move |disk| {
                 let name = compaction.new.name(key).to_string();
-                let result = compaction.copy(disk, &name, &options);
+                let (new, wanted) = (compaction.new.clone(), compaction.wanted.clone());
+                let result = with_reserve(disk, || {
+                    (compaction.new, compaction.wanted) = (new.clone(), wanted.clone());
+                    compaction.copy(disk, &name, &options)
+                });
                 let result =
                     result.or_else(|error| allow(ErrorKind::NotFound, disk.remove(&name)).and(Err(error)));
                 Outcome::Compacted(compaction, result)

@@ -19,6 +19,8 @@ pub enum StoreError {
         "{0:?} is missing or empty, though the folder has messages; restore it, or use another --data-dir"
     )]
     NoTopology(PathBuf),
+    #[error("{0:?} is missing; restore it, or make it as an empty folder to start without messages")]
+    NoMessages(PathBuf),
     #[error("cannot recover the stored messages: {0}")]
     Recovery(#[from] io::Error),
 }

@@ -29,6 +29,9 @@ impl DataFolder {
             folder.write_format().map_err(unusable(path))?;
         }
         folder.check_format()?;
+        if folder.topology_path().exists() && !path.join(MESSAGES_FOLDER).exists() {
+            return Err(StoreError::NoMessages(path.join(MESSAGES_FOLDER)));
+        }
         make_folder(&path.join(MESSAGES_FOLDER)).map_err(unusable(path))?;
         let journals = folder.journal_paths().map_err(unusable(path))?;
         // A new topology would have none of their queues, and so all the messages would be dropped.

@@ -90,8 +90,8 @@ impl From<GroupWrite> for Job {
     }
 }
 
-/// For writes without which no settlement can be recorded, and so no room be made.
-pub(super) fn with_reserve(disk: &dyn Disk, write: impl Fn() -> io::Result<()>) -> io::Result<()> {
+/// For writes without which no room can be made: of settlements, and of compactions.
+pub(super) fn with_reserve(disk: &dyn Disk, mut write: impl FnMut() -> io::Result<()>) -> io::Result<()> {
     match write() {
         Err(error) if is_shortage(&error) => {
             allow(io::ErrorKind::NotFound, disk.remove(RESERVE))?;

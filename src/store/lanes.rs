@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut, Range};
 use slab::Slab;
 
 use super::journal::fact::{Fact, Summary};
-use super::segment::OVERHEAD_BYTES;
+use super::segment::record_bytes;
 use super::shelf::Shelf;
 use super::window::{Slot, Window};
 use super::{Entry, Lane, LaneKey, Lent, Read, Store, Tally};
@@ -351,7 +351,7 @@ impl Store {
         for index in self.lanes[lane].shelf().overlapping(&range).rev() {
             let segment = &mut self.lanes[lane].shelf().segments[index];
             let removed = expected.share(segment.live[kind].remove(range.clone()));
-            segment.dead_bytes += removed.body_bytes + removed.count * OVERHEAD_BYTES as u64;
+            segment.dead_bytes += record_bytes(removed);
             count += removed.count;
             self.review_segment(lane, index);
         }
@@ -374,8 +374,10 @@ impl Store {
         let (key, shelved_bytes) = (log.key, log.shelved_bytes());
         let segment = &mut log.shelf().segments[index];
         if segment.live[DURABLE].count() > 0 {
-            let summary =
-                Box::new(Summary { layout: segment.layout.clone(), live: segment.live[DURABLE].clone() });
+            let (layout, [transient, live]) = (segment.layout.clone(), &segment.live);
+            let live_bytes = u64::from(layout.length).saturating_sub(segment.dead_bytes);
+            let dead_bytes = segment.dead_bytes + live_bytes * transient.count() / segment.live_count();
+            let summary = Box::new(Summary { layout, live: live.clone(), dead_bytes });
             self.journal.state(key, Fact::Segment { summary, shelved_bytes }, &[]);
             segment.stated_in = self.journal.files.current();
         }

@@ -40,7 +40,7 @@ impl Store {
     #[inline]
     pub(super) fn is_memory_full(&self) -> bool {
         self.window_bytes_over_allowance() > self.options.memory_bytes
-            || self.memory.unread_bytes > 3 * self.options.unread_bytes()
+            || self.memory.unread_bytes > 2 * self.options.unread_bytes()
     }
 
     pub(super) fn watch_memory(&mut self) {
@@ -60,7 +60,7 @@ impl Store {
 
     /// The lanes to spill now, the fullest first.
     pub(super) fn lanes_to_spill(&mut self) -> Vec<Lane> {
-        let is_over_budget = self.window_bytes_over_allowance() > self.options.memory_bytes / 2;
+        let is_over_budget = self.window_bytes_over_allowance() > self.options.memory_bytes / 10 * 7;
         if !is_over_budget && self.memory.unread_bytes <= self.options.unread_bytes() {
             return Vec::new();
         }
@@ -92,7 +92,7 @@ impl Store {
     fn tidy(&mut self) {
         let waste = self.waste_bytes();
         self.memory.tolerated_waste = self.memory.tolerated_waste.min(waste);
-        let is_due = waste > self.memory.tolerated_waste + self.options.memory_bytes / 16;
+        let is_due = waste > self.memory.tolerated_waste + self.options.memory_bytes / 10;
         let Some((mut index, mut position)) = self.memory.tidying.take().or(is_due.then_some((0, 0))) else {
             return;
         };

@@ -65,6 +65,7 @@ pub struct Store {
     compactions: VecDeque<(u64, Lane, u64)>,
     /// One job at a time writes, copies or removes segments, so none of them races another.
     is_writing: bool,
+    was_removing: bool,
     write_backoff: job::Backoff,
     jobs: VecDeque<Job>,
     phase: turn::Phase,

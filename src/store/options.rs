@@ -1,12 +1,12 @@
 //! The store's sizes, and the limits that follow from them.
 
 /// A larger window would be no faster, and all of it has to be replayed after a crash.
-const MOST_MEMORY_BYTES: usize = 64 << 20;
+const MOST_MEMORY_BYTES: usize = 40 << 20;
 
 /// Sizes for one shard.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
-    /// Publishers wait while the windows hold more than this. At most 64 MiB of it is used.
+    /// Publishers wait while the windows hold more than this. At most 40 MiB of it is used.
     pub memory_bytes: usize,
     /// Publishers wait while more than this is waiting for the journal.
     pub unwritten_bytes: usize,
@@ -28,7 +28,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             memory_bytes: MOST_MEMORY_BYTES,
-            unwritten_bytes: 2 << 20,
+            unwritten_bytes: 1 << 20,
             journal_file_bytes: 8 << 20,
             reserve_bytes: 40 << 20,
             segment_bytes: 16 << 20,
@@ -68,31 +68,31 @@ impl Options {
 
     /// What large windows may hold together while nobody takes messages.
     pub(super) fn unread_bytes(&self) -> usize {
-        self.memory_bytes / 32
+        self.memory_bytes / 20
     }
 
     /// A window of this size is worth a write of its own.
     #[inline]
     pub(super) fn large_window_bytes(&self) -> usize {
-        self.memory_bytes / 256
+        self.memory_bytes / 160
     }
 
     /// Each lane adds this to the budget, so that many nearly empty queues need no files.
     pub(super) fn lane_allowance_bytes(&self) -> usize {
-        self.memory_bytes / (32 << 10)
+        self.memory_bytes / (20 << 10)
     }
 
     /// The most that one job moves, apart from a single larger message.
     pub(super) fn job_bytes(&self) -> usize {
-        self.memory_bytes / 16
+        self.memory_bytes / 10
     }
 
     pub(super) fn cache_bytes(&self) -> usize {
-        self.memory_bytes / 8
+        self.memory_bytes / 5
     }
 
     /// The most that one turn copies for upkeep.
     pub(super) fn step_bytes(&self) -> usize {
-        self.unwritten_bytes / 4
+        self.unwritten_bytes / 2
     }
 }

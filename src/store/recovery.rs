@@ -16,7 +16,7 @@ use super::record::Record;
 use super::shelf::Segment;
 use super::turn::Phase;
 use super::window::Slot;
-use super::{Lane, LaneKey, Options, Store, StoreError, Tally, salvage};
+use super::{Damage, Lane, LaneKey, Options, Store, StoreError, Tally, salvage};
 use crate::message::{Block, Message, QueueId};
 
 /// One shard's state, on its way to [`Store::new`].
@@ -49,7 +49,11 @@ impl Survey {
             Name::Generation { generation, shard_count } => Some((generation, shard_count)),
             _ => None,
         });
-        if newest.is_none() && !names.is_empty() {
+        let is_empty_journal = |name: &Name| {
+            matches!(name, Name::Journal { .. })
+                && disk.length(&name.to_string()).is_ok_and(|length| length == 0)
+        };
+        if newest.is_none() && !names.iter().all(is_empty_journal) {
             return Err(io::Error::other("the folder has messages, but its `.generation` file is missing"));
         }
         let (generation, shard_count) = newest.unwrap_or_default();
@@ -92,6 +96,10 @@ fn replay(disk: &dyn Disk, names: &[Name], id: JournalId) -> io::Result<Replay> 
         }
     }
     let mut replay = Replay::of(disk, &files, stop.as_ref())?;
+    if files.is_empty() {
+        let name = format!("{}-{}-*.journal", id.generation, id.shard);
+        replay.damage.push(Damage::in_journal(&name, "the shard's journal is missing", None));
+    }
     match stop.filter(|stop| stop.last_sequence == replay.tail.last_sequence) {
         None => replay.lanes.values_mut().for_each(|lane| lane.delivered_before = lane.end),
         Some(stop) => {
@@ -182,14 +190,19 @@ fn begin_generation(
     let lanes = survey.replays.into_iter().flat_map(|replay| replay.lanes);
     let lanes: Vec<_> = lanes.filter(|(key, _)| is_live(key.queue)).collect();
     for shard in 0..shard_count {
-        let journal = Journal::new(JournalId { generation, shard }, Tail::default(), options, disk.random());
+        // An empty first file tells a journal with nothing in it from one that is missing.
+        let id = JournalId { generation, shard };
+        let first = JournalFile::new(id, 1, disk.random(), 0);
+        disk.create(&first.name)?;
+        let journal =
+            Journal::new(id, Tail { spare: [first].into(), ..Tail::default() }, options, disk.random());
         let own = lanes.iter().filter(|(key, _)| key.queue.shard(shard_count) == shard);
         write_journal(disk, journal, own, options)?;
     }
+    disk.sync_folder()?;
     if survey.generation == 0 {
         disk.create(&marker)?;
     } else {
-        disk.sync_folder()?;
         disk.rename(&old_marker, &marker)?;
     }
     disk.sync_folder()?;
@@ -266,6 +279,7 @@ impl Store {
             garbage: Default::default(),
             compactions: VecDeque::new(),
             is_writing: false,
+            was_removing: false,
             write_backoff: Default::default(),
             jobs: VecDeque::new(),
             phase: Phase::Running,
@@ -296,6 +310,7 @@ impl Store {
             log.shelf().segments.push_back(Segment {
                 layout,
                 live,
+                dead_bytes: summary.dead_bytes,
                 stated_in: segment.file,
                 ..Segment::default()
             });

@@ -47,9 +47,11 @@ pub(super) fn adopt_segments(
 /// Takes in what a file holds beyond what the lane knows of it.
 fn adopt(disk: &dyn Disk, key: LaneKey, salt: u64, lane: &mut LaneState) -> io::Result<()> {
     let known = lane.segments.values().map(|segment| &segment.value).find(|known| known.layout.salt == salt);
-    let mut summary = known
-        .cloned()
-        .unwrap_or_else(|| Summary { layout: Layout::new(salt, 0), live: Positions::default() });
+    let mut summary = known.cloned().unwrap_or_else(|| Summary {
+        layout: Layout::new(salt, 0),
+        live: Positions::default(),
+        dead_bytes: 0,
+    });
     let is_known = known.is_some();
     let body_bytes = extend(disk, key, &mut summary)?;
     let Layout { first, end, .. } = summary.layout;
@@ -75,7 +77,7 @@ fn adopt(disk: &dyn Disk, key: LaneKey, salt: u64, lane: &mut LaneState) -> io::
 
 /// Adds the records after the summary's length to it, and gives the size of the durable ones' bodies.
 fn extend(disk: &dyn Disk, key: LaneKey, summary: &mut Summary) -> io::Result<u64> {
-    let Summary { layout, live } = summary;
+    let Summary { layout, live, .. } = summary;
     let (name, base) = (layout.name(key).to_string(), layout.length);
     let bytes = fetch(disk, &name, base.into()..disk.length(&name)?.min(u32::MAX.into()))?;
     let (mut body_bytes, mut is_chunk_open) = (0, false);

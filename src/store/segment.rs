@@ -9,10 +9,15 @@ use rkyv::{Archive, Deserialize, Serialize};
 use super::disk::{BLOCK_BYTES, Disk, fetch};
 use super::names::Name;
 use super::record::{self, Record};
-use super::{LaneKey, Options};
+use super::{LaneKey, Options, Tally};
 
 /// What a message's record takes beyond the message.
 pub const OVERHEAD_BYTES: usize = record::HEADER_BYTES + size_of::<ArchivedStored>();
+
+/// The least that so many messages take in a segment.
+pub fn record_bytes(messages: Tally) -> u64 {
+    messages.body_bytes + messages.count * OVERHEAD_BYTES as u64
+}
 
 #[derive(Archive, Serialize)]
 pub enum Stored {

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::disk::is_shortage;
-use super::job::{JobKind, Outcome};
+use super::job::{Backoff, JobKind, Outcome};
 use super::journal::fact::Stop;
 use super::names::Name;
 use super::{Completion, Job, Options, Store, record};
@@ -81,17 +81,36 @@ impl Store {
         self.carry_forward();
         self.advance_reading();
         self.watch_memory();
-        let may_grow = !self.write_backoff.is_pausing(self.now_ms) && !self.journal.is_starved();
-        if !self.is_writing {
-            // A removal is short, and frees the room that the others may need.
-            let mut job = self.garbage.next_job(self.journal.synced(), self.now_ms);
-            if may_grow {
-                job = job.or_else(|| self.next_compaction(true));
-                job = job.or_else(|| self.next_spill()).or_else(|| self.next_compaction(false));
-            }
-            self.is_writing = job.is_some();
-            self.jobs.extend(job);
+        if self.is_writing {
+            return;
         }
+        // Removals and writes take turns, so that neither a huge purge nor a flood holds up the other.
+        let early_write = if self.was_removing { self.next_write() } else { None };
+        let removal = early_write
+            .is_none()
+            .then(|| self.garbage.next_job(self.journal.synced(), self.now_ms))
+            .flatten();
+        self.was_removing = removal.is_some();
+        let job = early_write.or(removal).or_else(|| self.next_write());
+        self.is_writing = job.is_some();
+        self.jobs.extend(job);
+    }
+
+    fn next_write(&mut self) -> Option<Job> {
+        if self.write_backoff.is_pausing(self.now_ms) {
+            return None;
+        }
+        // On a full disk, compaction is what makes room.
+        if self.journal.is_starved() {
+            return self.next_compaction(false);
+        }
+        let job = self.next_compaction(!self.write_backoff.is_short());
+        let job = job.or_else(|| self.next_spill()).or_else(|| self.next_compaction(false));
+        if job.is_none() {
+            // With nothing left to write, no success would ever end the shortage.
+            self.write_backoff = Backoff::default();
+        }
+        job
     }
 
     /// When [`Store::end_turn`] is to be called, if nothing else happens.
@@ -101,13 +120,12 @@ impl Store {
             Phase::Running => {}
             _ => return None,
         }
-        let can_compact = !self.is_writing && !self.journal.is_starved();
-        let compaction = self.compactions.front().filter(|_| can_compact).map(|&(due_ms, ..)| due_ms);
+
+        let compaction = self.compactions.front().map(|&(due_ms, ..)| due_ms);
         let write = self.write_backoff.deadline().or(compaction);
-        [self.journal.next_deadline(), self.reading.deadline(), self.garbage.deadline(), write]
-            .into_iter()
-            .flatten()
-            .min()
+        // While a job runs, its end brings the next turn.
+        let upkeep = [write, self.garbage.deadline()].into_iter().filter(|_| !self.is_writing);
+        [self.journal.next_deadline(), self.reading.deadline()].into_iter().chain(upkeep).flatten().min()
     }
 
     pub fn next_job(&mut self) -> Option<Job> {

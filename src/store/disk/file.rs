@@ -60,7 +60,7 @@ impl Disk for FileDisk {
         // SAFETY: the folder is locked and for its owner only, and the store neither rewrites nor cuts
         // off the records that it maps. Removing or replacing a name leaves a mapping's bytes as they are.
         let map = unsafe { MmapOptions::new().offset(range.start).len(length).map(&file)? };
-        // A read error is an error code here, where a later page fault would be a SIGBUS.
+        // A read error is an error code here. Only a page that is reclaimed and then fails again is a SIGBUS.
         map.advise(Advice::PopulateRead)?;
         Ok(Bytes::from_owner(map))
     }

@@ -71,25 +71,47 @@ pub fn allow(kind: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
 
 /// Reads a range of a file that may be damaged: what is missing or unreadable comes back as zeros.
 pub fn fetch(disk: &dyn Disk, name: &str, range: Range<u64>) -> io::Result<bytes::Bytes> {
+    fetch_counting(disk, name, range, &mut 0)
+}
+
+fn fetch_whole(disk: &dyn Disk, name: &str, range: Range<u64>) -> io::Result<bytes::Bytes> {
     /// Below this, a copy costs less than a mapping.
-    const MAP_FROM_BYTES: usize = 128 << 10;
+    const MAP_FROM_BYTES: u64 = 128 << 10;
+    let length = range.end.saturating_sub(range.start);
+    if length >= MAP_FROM_BYTES {
+        return disk.map(name, range);
+    }
+    let mut bytes = vec![0; length as usize];
+    disk.read(name, range.start, &mut bytes).map(|()| bytes.into())
+}
+
+/// As [`fetch`], and counts the blocks that the file has but the disk cannot read.
+pub fn fetch_counting(
+    disk: &dyn Disk,
+    name: &str,
+    range: Range<u64>,
+    unreadable: &mut u64,
+) -> io::Result<bytes::Bytes> {
+    // Populating a mapping reports an unreadable page as EFAULT.
+    let is_unreadable =
+        |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::EFAULT | libc::EBADMSG));
     let is_damage = |error: &io::Error| {
-        // Populating a mapping reports an unreadable page as EFAULT.
-        matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)
-            || matches!(error.raw_os_error(), Some(libc::EIO | libc::EFAULT | libc::EBADMSG))
+        is_unreadable(error) || matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)
     };
-    let length = range.end.saturating_sub(range.start) as usize;
-    let whole = if length >= MAP_FROM_BYTES {
-        disk.map(name, range.clone())
-    } else {
-        let mut bytes = vec![0; length];
-        disk.read(name, range.start, &mut bytes).map(|()| bytes.into())
-    };
+    let mut whole = fetch_whole(disk, name, range.clone());
+    // A disk that is only away for a moment must cost no message.
+    for pause_ms in [10, 100, 1000, 4000] {
+        let Some(error) = whole.as_ref().err().filter(|error| is_unreadable(error)) else { break };
+        tracing::warn!(%error, file = name, "cannot read; will try again");
+        std::thread::sleep(std::time::Duration::from_millis(pause_ms));
+        whole = fetch_whole(disk, name, range.clone());
+    }
     if !whole.as_ref().is_err_and(is_damage) {
         return whole;
     }
+    let length = range.end.saturating_sub(range.start) as usize;
     let end = match disk.length(name) {
-        Err(error) if is_damage(&error) => 0,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => 0,
         length => length?.min(range.end),
     };
     let mut bytes = vec![0; length];
@@ -98,7 +120,10 @@ pub fn fetch(disk: &dyn Disk, name: &str, range: Range<u64>) -> io::Result<bytes
         let next = (offset + 1).next_multiple_of(BLOCK_BYTES as u64).min(end);
         let block = &mut bytes[(offset - range.start) as usize..(next - range.start) as usize];
         match disk.read(name, offset, block) {
-            Err(error) if is_damage(&error) => block.fill(0),
+            Err(error) if is_damage(&error) => {
+                block.fill(0);
+                *unreadable += 1;
+            }
             result => result?,
         }
         offset = next;

@@ -70,6 +70,8 @@ pub enum Fact {
 pub struct Summary {
     pub layout: Layout,
     pub live: Positions,
+    /// An estimate of what compaction would free after a restart.
+    pub dead_bytes: u64,
 }
 
 /// The first record of a group, salted as its file is.

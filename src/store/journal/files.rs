@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use super::Tail;
 use crate::store::Options;
@@ -53,6 +53,8 @@ pub struct Files {
     random: fastrand::Rng,
     used: VecDeque<JournalFile>,
     spare: VecDeque<JournalFile>,
+    /// Spares that were never filled to their length. They go once there is a proper file.
+    unfinished: Vec<JournalFile>,
     last_number: u32,
     /// The files below this number are not needed once the group with that sequence number is synced.
     retired: (u32, u64),
@@ -65,13 +67,17 @@ pub struct Files {
 
 impl Files {
     pub fn new(id: JournalId, tail: Tail, options: &Options, random: fastrand::Rng) -> Self {
+        let last_number = tail.spare.back().or(tail.used.back()).map_or(0, |file| file.number);
+        let (spare, unfinished): (Vec<_>, _) =
+            tail.spare.into_iter().partition(|file| file.length >= options.journal_file_bytes);
         Self {
             id,
             options: *options,
             random,
-            last_number: tail.spare.back().or(tail.used.back()).map_or(0, |file| file.number),
+            last_number,
             used: tail.used,
-            spare: tail.spare,
+            spare: spare.into(),
+            unfinished,
 
             retired: (0, 0),
             step: None,
@@ -167,6 +173,11 @@ impl Files {
     }
 
     fn next_step(&mut self, synced: u64, is_pausing: bool) -> Option<Step> {
+        if !(self.used.is_empty() && self.spare.is_empty())
+            && let Some(file) = self.unfinished.pop()
+        {
+            return Some(Step::Remove(file.name));
+        }
         let (below, once_synced) = self.retired;
         if let Some(old) = self.used.pop_front_if(|file| file.number < below && once_synced <= synced) {
             let is_wanted = self.spare.len() < MOST_SPARES && old.length >= self.options.journal_file_bytes;
@@ -241,9 +252,11 @@ fn make(disk: &dyn Disk, file: &JournalFile) -> io::Result<()> {
 
 /// Without room for it, the journal still has its spares; the next step tries again.
 fn make_reserve(disk: &dyn Disk, bytes: u64) {
+    static WARNING: Once = Once::new();
     if !disk.length(RESERVE).is_ok_and(|length| length >= bytes)
-        && disk.create(RESERVE).and_then(|()| disk.allocate(RESERVE, bytes)).is_err()
+        && let Err(error) = disk.create(RESERVE).and_then(|()| disk.allocate(RESERVE, bytes))
     {
+        WARNING.call_once(|| tracing::warn!(%error, "cannot keep room in reserve for a full disk"));
         disk.remove(RESERVE).ok();
     }
 }

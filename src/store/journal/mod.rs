@@ -40,7 +40,8 @@ pub struct Journal {
     due_ms: Option<u64>,
     /// The last group's buffer, for the next but one.
     idle_buffer: Vec<u8>,
-    most_buffer_bytes: usize,
+    /// A group of this size does not wait for more.
+    full_bytes: usize,
     sealed: u64,
     synced: u64,
     pub sync_count: u64,
@@ -60,7 +61,7 @@ impl Journal {
             salt: random.u64(..),
             due_ms: None,
             idle_buffer: Vec::new(),
-            most_buffer_bytes: 2 * options.unwritten_bytes,
+            full_bytes: options.unwritten_bytes / 2,
             sealed: tail.last_sequence,
             synced: tail.last_sequence,
             sync_count: 0,
@@ -131,7 +132,7 @@ impl Journal {
         if !self.backoff.is_pausing(now_ms) {
             jobs.extend(self.refused.take().map(Job::from));
         }
-        let is_full = self.open.len() >= self.most_buffer_bytes / 4;
+        let is_full = self.open.len() >= self.full_bytes;
         if self.synced == self.sealed && self.due_ms.is_some_and(|due| due <= now_ms || is_full) {
             jobs.extend(self.seal().map(Job::from));
         }
@@ -170,7 +171,8 @@ impl Journal {
         self.synced = self.sealed;
         self.sync_count += 1;
         self.sync_time += group.sealed_at.elapsed();
-        if group.bytes.capacity() <= self.most_buffer_bytes {
+        // Only one that a huge message has stretched is given back.
+        if group.bytes.capacity() <= 8 * self.full_bytes {
             self.idle_buffer = group.bytes;
         }
         Ok(())

@@ -9,10 +9,11 @@ use bytes::Bytes;
 use super::fact::{Fact, GROUP_HEADER_BYTES, GroupHeader, GroupPlace, LaneFact, Stop, Summary};
 use super::{JournalFile, Tail};
 use crate::message::View;
-use crate::store::LaneKey;
 use crate::store::check::Damage;
-use crate::store::disk::{BLOCK_BYTES, Disk, fetch};
+use crate::store::disk::{BLOCK_BYTES, Disk, fetch, fetch_counting};
 use crate::store::record::{self, Record};
+use crate::store::segment::record_bytes;
+use crate::store::{LaneKey, Tally};
 
 /// Something that is true, with the number of the file that says so.
 pub struct Stated<T> {
@@ -75,7 +76,16 @@ impl Replay {
             if index > used_count && header_at(&first_block()?, 0, file).is_none() {
                 continue;
             }
-            let bytes = fetch(disk, &file.name, 0..file.length)?;
+            let mut unreadable = 0;
+            let bytes = fetch_counting(disk, &file.name, 0..file.length, &mut unreadable)?;
+            if unreadable > 0 {
+                // Or confirmed groups at the end would pass for a torn tail.
+                replay.damage.push(Damage::in_journal(
+                    &file.name,
+                    &format!("{unreadable} blocks cannot be read"),
+                    None,
+                ));
+            }
             let mut offset = 0;
             while offset < bytes.len() {
                 let Some(header) = header_at(&bytes, offset, file) else {
@@ -190,10 +200,13 @@ impl Replay {
             }
             Fact::End(end) => return reach(end),
             Fact::Settled { first, end, shelved_bytes } => {
-                lane.shelved_bytes = shelved_bytes;
+                let freed =
+                    std::mem::replace(&mut lane.shelved_bytes, shelved_bytes).saturating_sub(shelved_bytes);
+                let span = Tally { count: end.saturating_sub(first), body_bytes: freed };
                 let from = lane.segments.range(..=first).next_back().map_or(first, |(&start, _)| start);
                 let is_emptied = |_: &u64, segment: &mut Stated<Summary>| {
-                    segment.value.live.remove(first..end);
+                    let removed = span.share(segment.value.live.remove(first..end));
+                    segment.value.dead_bytes += record_bytes(removed);
                     segment.value.live.count() == 0
                 };
                 lane.segments.extract_if(from..end.max(from), is_emptied).for_each(drop);

@@ -175,3 +175,13 @@ fn a_failed_write_is_final() {
     assert!(rig.store.failure().is_some_and(|cause| cause.starts_with("cannot write the journal")));
     assert!(rig.store.synced() < rig.store.ticket() && rig.store.next_job().is_none());
 }
+
+#[test]
+fn segments_outlive_the_loss_of_their_whole_journal() {
+    let mut rig = with_backlog(200);
+    rig.files(".journal").iter().chain(&rig.files(".stop")).for_each(|name| rig.disk.remove(name).unwrap());
+    rig.disk.sync_folder().unwrap();
+    assert!(!report(&rig).damage.is_empty());
+    let lane = rig.restart()[0];
+    assert!(rig.take_all(lane).starts_with(&all_but(190, &[])));
+}

@@ -168,3 +168,29 @@ fn a_full_disk_needs_no_help_once_there_is_room() {
     assert!(!rig.store.is_congested());
     assert_eq!(rig.take_all(lane).len() as u64, count);
 }
+
+#[test]
+fn a_restart_remembers_how_much_of_a_segment_is_dead() {
+    let mut rig = Rig::new(Options::small());
+    let lane = rig.lane(1);
+    rig.append(lane, 1, 5, true);
+    rig.append(lane, 1, 20_000, true);
+    rig.settle(lane, 1..2, 20_000, true);
+    rig.pass(100);
+    assert!(rig.bytes_in(".segment") > 20_000);
+    rig.restart();
+    rig.pass(5000);
+    assert_eq!(rig.bytes_in(".segment"), 4096);
+}
+
+#[test]
+fn scattered_settlements_make_room_on_a_disk_without_a_free_byte() {
+    let mut rig = Rig::new(Options::small());
+    let lane = rig.lane(1);
+    let count = fill_disk(&mut rig, lane);
+    rig.disk.set_faults(Faults { capacity_bytes: Some(rig.disk.used_bytes()), ..Faults::default() });
+    let before = rig.bytes_in(".segment");
+    (0..count).filter(|position| position % 10 > 0).for_each(|at| rig.settle(lane, at..at + 1, 500, true));
+    rig.pass(10_000);
+    assert!(rig.bytes_in(".segment") < before / 2 && !rig.store.is_congested());
+}
