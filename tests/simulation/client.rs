@@ -43,7 +43,7 @@ impl Delivery {
 }
 
 pub struct Client {
-    pipe: Rc<RefCell<Pipe>>,
+    pub pipe: Rc<RefCell<Pipe>>,
     /// With the size of its body, once that is known.
     arriving: Option<(Delivery, u64)>,
     replies: VecDeque<Vec<u8>>,
@@ -72,7 +72,7 @@ impl Client {
             world,
             Method::ConnectionStartOk { client_properties, mechanism: "PLAIN", response, locale: "en_US" },
         );
-        client.send(Method::ConnectionTuneOk { channel_max: 1, frame_max: FRAME_MAX, heartbeat: 0 });
+        client.send(Method::ConnectionTuneOk { channel_max: 8, frame_max: FRAME_MAX, heartbeat: 0 });
         client.call(world, Method::ConnectionOpen { virtual_host: "/" });
         client.call(world, Method::ChannelOpen);
         client

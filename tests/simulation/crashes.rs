@@ -8,7 +8,7 @@ use crate::scenario::{Sabotage, Scenario};
 
 const SEEDS: Range<u64> = 0..16;
 
-fn seeds() -> Range<u64> {
+pub fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("LEVERET_SEEDS") else { return SEEDS };
     let number = |text: &str| text.parse::<u64>().expect("LEVERET_SEEDS is like 17 or 0..1000");
     match text.split_once("..") {

@@ -1,5 +1,6 @@
 //! Whole brokers in one thread, on a disk in memory and a clock that the tests move.
 
+mod chaos;
 mod client;
 mod crashes;
 mod features;

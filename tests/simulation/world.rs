@@ -158,6 +158,17 @@ impl World {
         pipe
     }
 
+    pub fn engines(&self) -> impl Iterator<Item = &Engine> {
+        self.shards.iter().map(|shard| &shard.engine)
+    }
+
+    /// Without waiting for any client.
+    pub fn raise_alarm(&mut self, cause: Option<&str>) {
+        self.shards
+            .iter_mut()
+            .for_each(|shard| shard.mailbox.push_back(Envelope::Alarm(cause.map(Arc::from))));
+    }
+
     /// A delayed exchange's queue has the exchange's name.
     pub fn queue_id(&self, name: &str) -> QueueId {
         self.planner.topology().queues().find(|queue| &*queue.name == name).expect("it is declared").id
