@@ -53,7 +53,11 @@ def main():
         outcomes, tally = Counter(), Counter()
         for seed in range(options.seed, options.seed + options.count):
             steps = Generator(seed).sequence(options.length)
-            first = run(urls, steps, tally=tally)
+            try:
+                first = run(urls, steps, tally=tally)
+            except Exception as error:
+                error.add_note(f"Seed {seed}, with {dict(zip(names, urls, strict=True))}")
+                raise
             again = first and run(urls, steps, LONG_PAUSES)
             outcomes["differed" if again else "differed once only" if first else "agreed"] += 1
             if first:

@@ -114,14 +114,12 @@ def allows_publish(state, message, channel):
     }
     if "times" in message and any(queues[name].has(*LIMITS) for name in shared & queues.keys()):
         return False
-    # Race: the rest of a burst meets its own dead letters when they come round.
-    if (
-        "times" in message
-        and sum(
-            each.has(*LIMITS, "message-ttl") and each.has("dead-letter-exchange") for each in queues.values()
-        )
-        > 1
-    ):
+    # Race: the rest of a burst meets its own dead letters, when they come round or it has several targets.
+    shedding = sum(
+        each.has(*LIMITS, "message-ttl") and each.has("dead-letter-exchange") for each in queues.values()
+    )
+    spreads = bool(message["exchange"] or {"CC", "BCC"} & message.get("headers", {}).keys())
+    if "times" in message and shedding + spreads > 1:
         return False
     # On purpose: after a BCC, RabbitMQ leaves a replaced key out of the next death's `routing-keys`.
     if "BCC" in message.get("headers", {}) and any(

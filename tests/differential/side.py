@@ -96,6 +96,9 @@ class Side:
         """None if the broker closed the channel instead."""
         try:
             return self.channels[name].expect(reply) if name in self.channels else None
+        except AssertionError as error:
+            error.add_note(f"Step {self.number}, at {self.broker.url}")
+            raise
         except Closed as error:
             close, ended = error.method, name[0] if isinstance(error, ConnectionClosed) else name
             self.forget(ended)
