@@ -82,7 +82,7 @@ def allows_settlement(state, step, channel):
 
 def is_contested(state, name):
     queue = state.queues.get(name)
-    return queue and (len(state.consumers_of(name)) > 1 or queue.has("message-ttl"))
+    return queue and (queue.ready or len(state.consumers_of(name)) > 1 or queue.has("message-ttl"))
 
 
 def is_plain_transaction(state, channel):
