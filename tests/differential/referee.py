@@ -7,7 +7,7 @@ docs/compatibility.md lists.
 from collections import defaultdict
 
 from generate import HOUR
-from state import SETTLEMENTS, Queue, priority_of
+from state import SETTLEMENTS, Consumer, Queue, priority_of
 from wire import plain
 
 LIMITS = ("max-length", "max-length-bytes")
@@ -150,7 +150,9 @@ def allows_consume(state, asked, channel):
 
 
 def allows_qos(_, asked, channel):
-    return not asked.get("is_global") or len(channel.consumers) <= 1
+    # On purpose: RabbitMQ counts the gets held when a shared prefetch is set, but no others.
+    has_gets = any(type(each.source) is not Consumer for each in channel.held.values())
+    return not asked.get("is_global") or (len(channel.consumers) <= 1 and not has_gets)
 
 
 def allows_delete(state, asked, channel):
