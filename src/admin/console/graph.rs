@@ -96,13 +96,8 @@ impl Builder<'_> {
             Destination::Exchange(id) => ("exchange", self.topology.exchange_by_id(id)?.kind_name()),
         };
         let name = self.topology.destination_name(end)?.to_string();
-        self.graph.nodes.push(Node {
-            kind,
-            name,
-            detail: format!("{detail} {kind}"),
-            lit: false,
-            end: Some(end),
-        });
+        let detail = if detail.starts_with("x-") { detail.into() } else { format!("{detail} {kind}") };
+        self.graph.nodes.push(Node { kind, name, detail, lit: false, end: Some(end) });
         Some(self.graph.nodes.len() - 1)
     }
 
