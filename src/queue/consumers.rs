@@ -1,7 +1,7 @@
 //! A queue's consumers, and whose turn it is.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
+use std::collections::{BTreeSet, BinaryHeap, VecDeque};
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -23,6 +23,8 @@ pub(super) struct Consumer {
     pub grant: u32,
     /// How many ready messages are kept for it until its channel answers.
     reserved: u32,
+    /// Its channel's answer, while those who asked earlier have not answered yet.
+    pub early_grant: Option<u32>,
     pace: Pace,
     unacknowledged: u32,
     /// Its place in the order of service: highest priority first, then longest since it was served.
@@ -88,6 +90,8 @@ pub(super) struct Consumers {
     turns: u64,
     reserved: u64,
     reserved_at_ms: u64,
+    /// Those for whom messages are reserved, in the order of their turns. It may name some that have left.
+    askers: VecDeque<ConsumerSlot>,
 }
 
 impl Consumers {
@@ -145,6 +149,7 @@ impl Consumers {
             reader: None,
             grant: 0,
             reserved: 0,
+            early_grant: None,
             pace: asked.pace,
             unacknowledged: 0,
             rank,
@@ -244,6 +249,23 @@ impl Consumers {
     }
 
     /// The channel's answer. After a grant of none the consumer goes on waiting.
+    /// The answer that may be acted on now. Channels answer in any order, but consumers keep their turns.
+    pub fn next_answer(&mut self) -> Option<(ConsumerSlot, u32)> {
+        loop {
+            let slot = *self.askers.front()?;
+            if let Some(asker) = self.all.get_mut(slot as usize).filter(|asker| asker.reserved > 0) {
+                let count = asker.early_grant.take()?;
+                self.askers.pop_front();
+                return Some((slot, count));
+            }
+            self.askers.pop_front();
+        }
+    }
+
+    pub fn has_reservation(&self, slot: ConsumerSlot) -> bool {
+        self.all[slot as usize].reserved > 0
+    }
+
     pub fn grant(&mut self, slot: ConsumerSlot, count: u32) {
         self.release_reserved(slot);
         self.get(slot).grant = count;
@@ -308,6 +330,7 @@ impl Consumers {
         (consumer.state, consumer.reserved) = (State::Asking, wanted.min(room));
         self.reserved_at_ms = now_ms;
         self.reserved += u64::from(consumer.reserved);
+        self.askers.extend((consumer.reserved > 0).then_some(slot));
         self.ready.pop();
     }
 

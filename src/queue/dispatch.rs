@@ -70,6 +70,27 @@ impl Queue {
         self.steps += count.max(STEPS_PER_TURN);
         self.dispatch_as_of(as_of_ms, context);
         self.consumers.get(slot).grant = 0;
+        if count > 0 {
+            let consumer = self.consumers.get(slot);
+            context.post.tell(consumer.channel, Event::GrantEnded { source: consumer.source });
+        }
+    }
+
+    /// A channel has granted `count` messages, or declined with 0.
+    pub(super) fn hear_answer(&mut self, slot: ConsumerSlot, count: u32, context: &mut Context) {
+        if self.consumers.has_reservation(slot) {
+            let early = &mut self.consumers.get(slot).early_grant;
+            *early = (*early).max(Some(count));
+        } else {
+            self.use_grant(slot, count, context);
+        }
+        self.use_early_grants(context);
+    }
+
+    pub(super) fn use_early_grants(&mut self, context: &mut Context) {
+        while let Some((slot, count)) = self.consumers.next_answer() {
+            self.use_grant(slot, count, context);
+        }
     }
 
     /// The time by which ready messages expire.

@@ -57,13 +57,14 @@ impl Queue {
             Operation::Condemn { if_unused, if_empty } => self.condemn(if_unused, if_empty, context),
             Operation::Consume(ref subscription) => self.consume(channel, subscription, context),
             Operation::Pace { consumer, pace } => return self.consumers.set_pace(consumer, pace),
-            Operation::Grant { consumer, source, count } => {
-                self.use_grant(consumer, count, context);
-                return context.post.tell(channel, Event::GrantEnded { source });
-            }
-            Operation::Decline { consumer } => return self.use_grant(consumer, 0, context),
+            Operation::Grant { consumer, count, .. } => return self.hear_answer(consumer, count, context),
+            Operation::Decline { consumer } => return self.hear_answer(consumer, 0, context),
             Operation::Halt { consumer, source } => {
+                if let Some(count) = self.consumers.get(consumer).early_grant.take() {
+                    self.use_grant(consumer, count, context);
+                }
                 self.consumers.halt(consumer);
+                self.use_early_grants(context);
                 return context.post.tell(channel, Event::Halted { source });
             }
             Operation::Cancel { consumer } => return self.cancel(consumer, context),

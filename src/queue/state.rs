@@ -222,6 +222,9 @@ impl Queue {
     pub fn delete(mut self, context: &mut Context) {
         let Context { store, post, .. } = context;
         for consumer in self.consumers.iter() {
+            if consumer.early_grant.is_some_and(|count| count > 0) {
+                post.tell(consumer.channel, Event::GrantEnded { source: consumer.source });
+            }
             post.tell(
                 consumer.channel,
                 Event::QueueDeleted { source: consumer.source, queue: self.definition.id },
