@@ -12,6 +12,7 @@ mod events;
 mod flow;
 mod handshake;
 mod held;
+mod input;
 mod keepalive;
 mod lifecycle;
 mod logins;
