@@ -70,6 +70,9 @@ def allows_settlement(state, step, channel):
         sources[each.queue].add(each.source)
     if step.arguments.get("requeue") and not returns_alike(state, held):
         return False
+    # Race: one queue fills the freed place just before or just after another's dead letter reaches it.
+    if step.method != "basic.ack" and not step.arguments.get("requeue") and len(sources) > 1:
+        return False
     # Race: a place in a shared prefetch is free just before or just after its message is back.
     if (
         step.arguments.get("requeue")
