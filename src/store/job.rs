@@ -11,9 +11,11 @@ use super::{compaction, reading, spill};
 /// Jobs may run at the same time and complete in any order.
 pub struct Job(Work);
 
+type Task = Box<dyn FnOnce(&dyn Disk) -> Outcome + Send>;
+
 enum Work {
     Group(GroupWrite),
-    Other(JobKind, Box<dyn FnOnce(&dyn Disk) -> Outcome + Send>),
+    Other(JobKind, Task),
 }
 
 /// Jobs of one kind should not wait for those of another.

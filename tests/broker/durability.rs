@@ -144,7 +144,8 @@ fn on_small_volume(mut launch: Launch) -> Option<Broker> {
         Command::new("unshare").args(["-Urm", "mount", "-t", "tmpfs", "tmpfs"]).arg(launch.path("")).output();
     if !trial.is_ok_and(|output| output.status.success()) {
         // Not `eprintln!`, which the test runner would hide.
-        writeln!(io::stderr(), "SKIPPED: the full volume test needs `unshare -Urm` to mount a tmpfs")
+        io::stderr()
+            .write_all(b"SKIPPED: the full volume test needs `unshare -Urm` to mount a tmpfs\n")
             .unwrap();
         return None;
     }

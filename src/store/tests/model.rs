@@ -100,10 +100,12 @@ impl History {
     pub fn allows(mut self, found: &Durable, is_live: impl Fn(&LaneKey) -> bool) -> bool {
         loop {
             let expected = || self.synced.iter().filter(|(key, _)| is_live(key));
-            let agrees = |(expected, found): ((&LaneKey, &(Items, u64)), (&LaneKey, &(Items, u64)))| {
-                expected.0 == found.0 && expected.1.0 == found.1.0 && expected.1.1 <= found.1.1
+            let is_found = |(key, (items, end)): (&LaneKey, &(Items, u64))| {
+                found
+                    .get(key)
+                    .is_some_and(|(found_items, found_end)| items == found_items && end <= found_end)
             };
-            if expected().count() == found.len() && expected().zip(found).all(agrees) {
+            if expected().count() == found.len() && expected().all(is_found) {
                 return true;
             }
             if !self.apply_next_turn() {
