@@ -17,13 +17,18 @@ pub fn key_missing(name: &str) -> ApiError {
     ApiError::bad_request(format!("[{{key_missing,{name}}}]"))
 }
 
+/// Without a byte-order mark.
+pub fn without_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(text)
+}
+
 impl Fields {
     /// An empty text is an empty object. A byte-order mark is skipped.
     pub fn parse(text: &[u8]) -> ApiResult<Self> {
         if text.starts_with(b"\xFF\xFE") || text.starts_with(b"\xFE\xFF") {
             return Err(ApiError::bad_request("not_json: the text is UTF-16; save it as UTF-8"));
         }
-        match text.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(text).trim_ascii_end() {
+        match without_mark(text).trim_ascii_end() {
             [] => Ok(Self::default()),
             text => match serde_json::from_slice(text) {
                 Ok(value) => Self::from_value("the body", value),

@@ -18,6 +18,7 @@ use crate::topology::Pattern;
 const DEFAULT_PAGE_SIZE: usize = 100;
 const MAX_PAGE_SIZE: usize = 500;
 const ROWS_PER_PIECE: usize = 200;
+const FILTER_BYTES: usize = 1024;
 const FILTER_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 /// An item of a list. Only the items of the page that is asked for are turned into JSON.
@@ -127,11 +128,17 @@ pub struct Listing {
 }
 
 impl Listing {
+    /// It compiles the filter, so keep it off the runtime's thread.
     pub fn of(call: &Call) -> ApiResult<Self> {
         let filter =
             call.query("search").or(call.query("name")).filter(|name| !name.is_empty()).map(|name| {
+                if name.len() > FILTER_BYTES {
+                    return Err(ApiError::bad_request(format!(
+                        "a name filter may be at most {FILTER_BYTES} bytes long"
+                    )));
+                }
                 let expression = if call.flag("use_regex") { name.into() } else { fancy_regex::escape(name) };
-                Pattern::new(&format!("(?i){expression}"))
+                Ok(Pattern::new(&format!("(?i){expression}"))?)
             });
         let page = call.query("page").map(|number| {
             let size = call.query("page_size");

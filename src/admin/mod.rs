@@ -43,6 +43,15 @@ pub struct About {
     pub listeners: Vec<(&'static str, SocketAddr)>,
     /// By port.
     pub tls: Vec<(u16, Arc<Tls>)>,
+    pub metrics: MetricsOptions,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct MetricsOptions {
+    /// Stands for `/metrics` on the Prometheus port.
+    pub path: Option<String>,
+    /// Whether `/metrics` gives each object's figures instead of their sums.
+    pub per_object: bool,
 }
 
 #[derive(Clone)]

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::HttpBody;
 use axum::extract::{ConnectInfo, Query, RawPathParams, Request};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::{map_request, map_response};
@@ -11,6 +12,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, on};
 use axum::{Json, Router};
 use bytes::Bytes;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::State;
 use super::call::{Call, Reply};
@@ -22,6 +24,8 @@ use super::routes::{Handler, ROUTES, Route};
 pub const BODY_BYTES: usize = 1024 * 1024;
 /// For definitions and messages.
 const LARGE_BODY_BYTES: usize = 128 * 1024 * 1024;
+/// The bytes of large bodies that may be held at once.
+static UPLOAD_ROOM: Semaphore = Semaphore::const_new(2 * LARGE_BODY_BYTES);
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,10 +41,14 @@ pub enum Listener {
 pub fn build(state: Arc<State>, listener: Listener) -> Router {
     let mut router = Router::new().fallback(async || ApiError::missing());
     for route in ROUTES.iter().filter(|route| listener != Listener::Prometheus || route.is_for_scrapers()) {
+        let path = match route.path.strip_prefix("/metrics").zip(state.about.metrics.path.as_ref()) {
+            Some((rest, path)) if listener == Listener::Prometheus => format!("{path}{rest}"),
+            _ => route.path.into(),
+        };
         let state = state.clone();
         let method = MethodFilter::try_from(route.method.clone()).expect("routes use standard methods");
         router = router.route(
-            route.path,
+            &path,
             on(method, move |segments: RawPathParams, request: Request| async move {
                 serve(state, listener, route, segments, request).await
             }),
@@ -105,9 +113,14 @@ pub async fn answer(
     if route.guard != Guard::Public {
         let topology = call.state.control.topology().await;
         route.guard.check(&call.user, call.optional("vhost").and_then(|name| topology.vhost(name)))?;
+        route.upload.map_or(Ok(()), |admit| admit(&call, &topology))?;
     }
     if changes {
-        call.body = read_body(body, if route.large { LARGE_BODY_BYTES } else { BODY_BYTES }).await?;
+        call.body = if route.upload.is_some() {
+            read_upload(body).await?
+        } else {
+            read_body(body, BODY_BYTES).await?
+        };
     }
     let call = Arc::new(call);
     let reply = run(route.handler, call.clone()).await?;
@@ -116,10 +129,7 @@ pub async fn answer(
     }
     match reply {
         Reply::Json(value) => Ok(Json(Columns::of(&call).apply(value)).into_response()),
-        Reply::List(rows) => {
-            let listing = Listing::of(&call)?;
-            off_thread(move || listing.respond(rows)).await
-        }
+        Reply::List(rows) => off_thread(move || Listing::of(&call)?.respond(rows)).await,
         Reply::Status(status) => Ok(status.into_response()),
         Reply::Raw(response) => Ok(response),
     }
@@ -139,6 +149,30 @@ pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::unavailable(error.to_string()))?
+}
+
+/// Keeps its room for as long as any work holds its bytes, even after the caller has gone.
+struct Upload {
+    bytes: Bytes,
+    _room: SemaphorePermit<'static>,
+}
+
+impl AsRef<[u8]> for Upload {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+async fn read_upload(body: axum::body::Body) -> ApiResult<Bytes> {
+    let most = body.size_hint().upper().unwrap_or(u64::MAX).min(LARGE_BODY_BYTES as u64) as usize;
+    if most <= BODY_BYTES {
+        return read_body(body, BODY_BYTES).await;
+    }
+    let Ok(Ok(room)) = tokio::time::timeout(BODY_TIME_LIMIT, UPLOAD_ROOM.acquire_many(most as u32)).await
+    else {
+        return Err(ApiError::unavailable("too many large requests are under way"));
+    };
+    Ok(Bytes::from_owner(Upload { bytes: read_body(body, most).await?, _room: room }))
 }
 
 pub async fn read_body(body: axum::body::Body, limit: usize) -> ApiResult<Bytes> {

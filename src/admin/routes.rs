@@ -10,7 +10,7 @@ use super::api::{
     bindings, connections, exchanges, health, messages, overview, parameters, permissions, policies, queues,
     users, vhosts,
 };
-use super::call::{Call, Reply};
+use super::call::{Call, DONE, Reply};
 use super::error::ApiResult;
 use super::login::Guard::{self, Administrator, Member, Monitoring, Observer, Policymaker, Public};
 use super::tools::{errands, explain, settings};
@@ -19,6 +19,8 @@ use crate::topology::PolicyClass::{Operator, User};
 use crate::topology::{Planner, Topology};
 
 type Pending = Pin<Box<dyn Future<Output = ApiResult<Reply>> + Send>>;
+/// What is checked, beyond the guard, before a large body is read.
+type Admit = fn(&Call, &Topology) -> ApiResult<()>;
 
 #[derive(Clone, Copy)]
 pub enum Handler {
@@ -41,8 +43,8 @@ pub struct Route {
     pub path: &'static str,
     pub guard: Guard,
     pub handler: Handler,
-    /// Whether the body may be large.
-    pub large: bool,
+    /// Set if the body may be large.
+    pub upload: Option<Admit>,
     /// Whether a success is logged as a change, unless the method is GET.
     pub is_logged: bool,
 }
@@ -65,27 +67,27 @@ pub fn paths() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 const fn get(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::GET, path, guard, handler, large: false, is_logged: true }
+    Route { method: Method::GET, path, guard, handler, upload: None, is_logged: true }
 }
 
 const fn put(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::PUT, path, guard, handler, large: false, is_logged: true }
+    Route { method: Method::PUT, path, guard, handler, upload: None, is_logged: true }
 }
 
 const fn post(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::POST, path, guard, handler, large: false, is_logged: true }
+    Route { method: Method::POST, path, guard, handler, upload: None, is_logged: true }
 }
 
 const fn patch(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::PATCH, path, guard, handler, large: false, is_logged: true }
+    Route { method: Method::PATCH, path, guard, handler, upload: None, is_logged: true }
 }
 
-const fn upload(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::POST, path, guard, handler, large: true, is_logged: true }
+const fn upload(path: &'static str, guard: Guard, admit: Admit, handler: Handler) -> Route {
+    Route { method: Method::POST, path, guard, handler, upload: Some(admit), is_logged: true }
 }
 
 const fn delete(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::DELETE, path, guard, handler, large: false, is_logged: true }
+    Route { method: Method::DELETE, path, guard, handler, upload: None, is_logged: true }
 }
 
 #[rustfmt::skip]
@@ -105,6 +107,9 @@ pub static ROUTES: &[Route] = &[
     get("/api/nodes/{node}", Monitoring, wait!(overview::nodes)),
     get("/api/extensions", Member, Read(overview::none)),
     get("/api/feature-flags", Member, Read(overview::feature_flags)),
+    put("/api/feature-flags/{name}/enable", Administrator, Read(overview::enable_feature_flag)).unlogged(),
+    // One node is always in balance.
+    post("/api/rebalance/queues", Administrator, Read(|_, _| DONE)).unlogged(),
     get("/api/deprecated-features", Member, Read(overview::none)),
     get("/api/deprecated-features/used", Member, Read(overview::none)),
 
@@ -126,8 +131,8 @@ pub static ROUTES: &[Route] = &[
 
     get("/api/definitions", Administrator, wait!(definitions::export)),
     get("/api/definitions/{vhost}", Administrator, wait!(definitions::export)),
-    upload("/api/definitions", Administrator, wait!(definitions::import)),
-    upload("/api/definitions/{vhost}", Administrator, wait!(definitions::import)),
+    upload("/api/definitions", Administrator, |_, _| Ok(()), wait!(definitions::import)),
+    upload("/api/definitions/{vhost}", Administrator, |_, _| Ok(()), wait!(definitions::import)),
 
     get("/api/connections", Member, wait!(connections::list)),
     get("/api/vhosts/{vhost}/connections", Member, wait!(connections::list)),
@@ -147,7 +152,7 @@ pub static ROUTES: &[Route] = &[
     get("/api/exchanges/{vhost}/{exchange}", Member, wait!(exchanges::get)),
     put("/api/exchanges/{vhost}/{exchange}", Member, Change(exchanges::put)),
     delete("/api/exchanges/{vhost}/{exchange}", Member, Change(exchanges::delete)),
-    upload("/api/exchanges/{vhost}/{exchange}/publish", Member, wait!(messages::publish)).unlogged(),
+    upload("/api/exchanges/{vhost}/{exchange}/publish", Member, messages::may_publish, wait!(messages::publish)).unlogged(),
     get("/api/exchanges/{vhost}/{exchange}/bindings/source", Member, Read(bindings::from_exchange)),
     get("/api/exchanges/{vhost}/{exchange}/bindings/destination", Member, Read(bindings::to_exchange)),
 

@@ -16,7 +16,7 @@ const CHANNEL: u16 = 1;
 const FRAME_MAX: u32 = 8192;
 const INPUT_BYTES: usize = 256 * 1024;
 
-/// Dropping it is a lost connection: what it holds goes back to the queues.
+/// When it is dropped, what it holds goes back to the queues without counting as a failed delivery.
 pub struct Session {
     shards: Shards,
     id: ConnectionId,
@@ -28,7 +28,10 @@ pub struct Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let id = self.id;
-        self.shards.tell(id.shard, move |engine| engine.disconnect(id));
+        self.shards.tell(id.shard, move |engine| {
+            engine.close_connection(id, "");
+            engine.disconnect(id);
+        });
     }
 }
 
@@ -70,6 +73,17 @@ impl Session {
     pub async fn close(mut self) -> ApiResult<()> {
         let close = Method::ChannelClose { reply_code: 200, reply_text: "", class_id: 0, method_id: 0 };
         self.call(close).await.map(drop).map_err(ApiError::from)
+    }
+
+    /// As dropping it, but returns once the messages are back.
+    pub async fn hand_back(mut self) {
+        let (mut close_ok, id) = (Vec::new(), self.id);
+        Method::ConnectionCloseOk.encode(0, &mut close_ok);
+        self.shards.tell(id.shard, move |engine| {
+            engine.close_connection(id, "");
+            engine.receive(id, &close_ok, engine.now());
+        });
+        while let Ok(Some(_)) = tokio::time::timeout(PATIENCE, self.output.recv()).await {}
     }
 
     /// The broker's next method. Closing the channel or the connection is its refusal.

@@ -12,7 +12,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs, io};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// An error is one line for a person: the cause and, where we know it, the remedy.
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -40,16 +41,15 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
-    // A reader such as `head` may leave early.
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
+    let matches = Arguments::command().get_matches();
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let names_folder = matches.value_source("data_dir") == Some(ValueSource::CommandLine);
+    let Err(error) = run(arguments, names_folder) else { return ExitCode::SUCCESS };
     eprintln!("leveret: {}", manage::printable(&error.to_string()));
     ExitCode::FAILURE
 }
 
-fn run(arguments: Arguments) -> Outcome {
+fn run(arguments: Arguments, names_folder: bool) -> Outcome {
     let data_folder = || arguments.data_dir.map_or_else(default_data_folder, Ok);
     match arguments.command {
         Command::Serve(flags) => {
@@ -61,7 +61,7 @@ fn run(arguments: Arguments) -> Outcome {
             }
         }
         Command::Check(flags) => check::run(&flags, &data_folder()?),
-        Command::Manage(command) => manage::run(command, data_folder),
+        Command::Manage(command) => manage::run(command, data_folder, names_folder),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "leveret", &mut script);
@@ -76,9 +76,12 @@ fn default_data_folder() -> Outcome<PathBuf> {
     Ok(base.ok_or("there is no home folder to keep data in; give --data-dir")?.join("leveret"))
 }
 
-/// Unlike `print!`, it does not panic when the reader has gone.
+/// A reader such as `head` may leave early. That is no failure, and must not hide one that follows.
 fn print(text: impl AsRef<[u8]>) -> Outcome {
-    Ok(io::Write::write_all(&mut io::stdout(), text.as_ref())?)
+    match io::Write::write_all(&mut io::stdout(), text.as_ref()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
 }
 
 /// Reads UTF-8, or UTF-16 as Windows marks it.

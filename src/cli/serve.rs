@@ -101,7 +101,7 @@ fn start(config: Config, data_folder: &Path) -> Outcome<Running> {
     shard::start(shared, &topology, stores, amqp)?;
 
     let running = Running { ports, mailboxes, control, shard_ends };
-    running.start_web(web, Room::new(web_sockets), data_folder)?;
+    running.start_web(web, Room::new(web_sockets), config.metrics, data_folder)?;
     running.announce(data_folder);
     Ok(running)
 }
@@ -156,12 +156,17 @@ impl Running {
         &self,
         sockets: Vec<(usize, std::net::TcpListener)>,
         room: Arc<Room>,
+        metrics: admin::MetricsOptions,
         folder: &Path,
     ) -> Outcome {
         let listeners = self.ports.iter().map(|port| (port.protocol(), port.address)).collect();
         let tls =
             self.ports.iter().filter_map(|port| Some((port.address.port(), port.tls.clone()?))).collect();
-        let admin = Admin::new(self.control.clone(), self.mailboxes.clone(), admin::About { listeners, tls });
+        let admin = Admin::new(
+            self.control.clone(),
+            self.mailboxes.clone(),
+            admin::About { listeners, tls, metrics },
+        );
         for (index, socket) in sockets {
             let Port { service, tls, .. } = &self.ports[index];
             let kind =

@@ -16,12 +16,13 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
+use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 
 use crate::shard::{Room, Tls, canonical};
 
 const OWNER_SOCKET: &str = "owner.sock";
-/// How long a client may take over its TLS handshake, and over a request's head or waiting to send one.
+/// How long a client may take over its TLS handshake or a request's head, wait to send one, or read nothing.
 const PATIENCE: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -36,9 +37,11 @@ pub async fn serve_tcp(listener: TcpListener, tls: Option<Arc<Tls>>, router: Rou
         let remote = Some(canonical(remote));
         tokio::spawn(async move {
             let _place = place;
-            let Some(acceptor) = acceptor else { return serve_connection(stream, remote, router).await };
+            let Some(acceptor) = acceptor else {
+                return serve_connection(stream, remote, router, PATIENCE).await;
+            };
             if let Ok(Ok(stream)) = timeout(PATIENCE, acceptor.accept(stream)).await {
-                serve_connection(stream, remote, router).await;
+                serve_connection(stream, remote, router, PATIENCE).await;
             }
         });
     }
@@ -47,7 +50,7 @@ pub async fn serve_tcp(listener: TcpListener, tls: Option<Arc<Tls>>, router: Rou
 pub async fn serve_owner(listener: UnixListener, router: Router) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, None, router.clone()))),
+            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, None, router.clone(), PATIENCE))),
             Err(_) => sleep(RETRY).await,
         }
     }
@@ -57,6 +60,7 @@ async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     remote: Option<std::net::SocketAddr>,
     router: Router,
+    patience: Duration,
 ) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request| {
@@ -66,8 +70,10 @@ async fn serve_connection(
         router.call(request)
     });
     let mut server = http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
-    if let Err(error) = server.serve_connection(TokioIo::new(stream), service).await {
+    server.timer(TokioTimer::new()).header_read_timeout(patience);
+    let mut stream = TimeoutWriter::new(stream);
+    stream.set_timeout(Some(patience));
+    if let Err(error) = server.serve_connection(TokioIo::new(Box::pin(stream)), service).await {
         tracing::debug!(?remote, "an HTTP connection failed: {error}");
     }
 }
@@ -90,4 +96,19 @@ pub fn remove_owner(folder: &Path) {
 pub async fn connect_owner(folder: &Path) -> io::Result<UnixStream> {
     let folder = File::open(folder)?;
     UnixStream::connect(owner_socket(&folder)).await
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_client_that_reads_nothing_is_dropped() {
+        let (mut client, server) = tokio::io::duplex(64);
+        client.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+        let router = Router::new().fallback(async || "x".repeat(1 << 20));
+        timeout(PATIENCE, serve_connection(server, None, router, RETRY)).await.unwrap();
+    }
 }

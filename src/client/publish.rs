@@ -300,9 +300,12 @@ impl Channel {
             };
             for (_, target) in group {
                 match *target {
-                    Target::Queue(queue) => {
-                        outbox.commands.push(Command::Publish { queue, message, durable: false })
-                    }
+                    Target::Queue(queue) => outbox.commands.push(Command::Publish {
+                        queue,
+                        message,
+                        durable: false,
+                        needs_room: false,
+                    }),
                     Target::Reply(ReplyAddress { channel: to, serial }) => {
                         outbox.commands.push(Command::Reply { to, serial, message });
                     }

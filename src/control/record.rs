@@ -279,6 +279,7 @@ impl Record {
                     owner: None,
                     arguments,
                     former_arguments,
+                    policies: Default::default(),
                     settings: Arc::default(),
                 }))
             }
@@ -293,6 +294,7 @@ impl Record {
                     auto_delete,
                     internal,
                     arguments,
+                    policy: None,
                     alternate: None,
                 }))
             }

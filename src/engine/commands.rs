@@ -31,7 +31,7 @@ impl Engine {
         for command in commands {
             match (command, &origin) {
                 (&Command::From(next), _) => (origin, outcome) = (next, Intake::default()),
-                (&Command::Publish { queue, message, durable }, _) => {
+                (&Command::Publish { queue, message, durable, needs_room }, _) => {
                     // A queue that was deleted meanwhile drops a client's message, as if that had come a moment
                     // later. A move goes back to its source, to be routed again.
                     let Some(hosted) = self.queues.get_mut(&queue) else {
@@ -39,7 +39,12 @@ impl Engine {
                         continue;
                     };
                     let queue = hosted.mark(&mut self.dirty);
-                    let intake = queue.publish(origin, &parcel.message(message), durable, &mut self.shared);
+                    let message = parcel.message(message);
+                    if needs_room && !queue.has_room_for(&message, &mut self.shared) {
+                        outcome.refused = true;
+                        continue;
+                    }
+                    let intake = queue.publish(origin, &message, durable, &mut self.shared);
                     outcome.refused |= intake.refused;
                     outcome.durable |= intake.durable;
                 }

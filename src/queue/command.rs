@@ -35,6 +35,8 @@ pub enum Command {
         queue: QueueId,
         message: Enclosed,
         durable: bool,
+        /// A full queue refuses it, whatever its `x-overflow`. An operator's move must push nothing out.
+        needs_room: bool,
     },
     /// A direct reply for a channel of this shard.
     Reply {

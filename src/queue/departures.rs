@@ -254,10 +254,15 @@ impl Queue {
         for index in 0..context.routes.queues.len() {
             let target = context.routes.queues[index];
             if lines_up && self.departures().parking.has_line_for(target, &context.store) {
-                self.park(Some(Target { queue: target, is_sole }), &leaving.message, durable, context);
+                self.park(
+                    Some(Target { queue: target, is_sole, needs_room: false }),
+                    &leaving.message,
+                    durable,
+                    context,
+                );
             } else {
                 let contents = copy.map_or(Contents::Shared(&leaving.message), Contents::Copied);
-                self.attempt(Attempt::Move { slot, target }, target, contents, durable, context);
+                self.attempt(Attempt::Move { slot, target }, target, contents, durable, !lines_up, context);
                 leaving.unconfirmed += 1;
             }
         }
@@ -278,6 +283,7 @@ impl Queue {
         queue: QueueId,
         contents: Contents,
         durable: bool,
+        needs_room: bool,
         context: &mut Context,
     ) {
         let sequence = self.departures().attempts.insert(attempt) as u64;
@@ -287,7 +293,7 @@ impl Queue {
             Contents::Shared(message) => outbox.packer.share(message),
             Contents::Copied(view) => outbox.packer.write(view),
         };
-        outbox.commands.push(Command::Publish { queue, message, durable });
+        outbox.commands.push(Command::Publish { queue, message, durable, needs_room });
         outbox.commands.push(Command::Confirm { sequence });
     }
 
@@ -392,7 +398,8 @@ impl Queue {
                 leaving.cause = Cause::Errand(None);
                 self.errand_arrived(key, weight, Arrival::Delayed(target), context);
             }
-            self.park(Some(Target { queue: target, is_sole }), &message, durable, context);
+            let needs_room = matches!(cause, Cause::Errand(_));
+            self.park(Some(Target { queue: target, is_sole, needs_room }), &message, durable, context);
         }
         if !is_last {
             return;

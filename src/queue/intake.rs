@@ -92,6 +92,12 @@ impl Queue {
             || settings.max_length_bytes.is_some_and(|limit| tally.body_bytes > limit)
     }
 
+    /// A stream always has: its limits are its retention.
+    #[cold]
+    pub fn has_room_for(&mut self, message: &Message, context: &mut Context) -> bool {
+        self.stream.is_some() || !self.is_full_for(message.view().body.len(), context)
+    }
+
     fn is_full_for(&mut self, body_bytes: usize, context: &mut Context) -> bool {
         let overflows = |queue: &Self| {
             let mut tally = queue.backlog.ready();

@@ -27,20 +27,33 @@ pub(super) struct Target {
     pub queue: QueueId,
     /// The message went nowhere else, so it may be routed again if this queue is deleted.
     pub is_sole: bool,
+    /// An operator sent it, so it may push nothing out. Such a message is parked only if it is not sole.
+    pub needs_room: bool,
 }
 
 /// A record is the target's id, a byte for its kind, and the flat message.
 const PREFIX_BYTES: usize = 9;
 
 fn wrap(target: Option<Target>, message: &Message) -> Message {
-    let (id, kind) = target.map_or((0, 0), |target| (target.queue.0, 1 + u8::from(target.is_sole)));
+    let (id, kind) = target.map_or((0, 0), |target| {
+        (
+            target.queue.0,
+            if target.is_sole {
+                2
+            } else if target.needs_room {
+                3
+            } else {
+                1
+            },
+        )
+    });
     Message::opaque(&[&id.to_le_bytes()[..], &[kind], message.as_bytes()].concat())
 }
 
 fn unwrap(record: &Message) -> (Option<Target>, Message) {
     let (&[id @ .., kind], flat) =
         record.view().body.split_first_chunk::<PREFIX_BYTES>().expect("`wrap` wrote it");
-    let target = Target { queue: QueueId(u64::from_le_bytes(id)), is_sole: kind == 2 };
+    let target = Target { queue: QueueId(u64::from_le_bytes(id)), is_sole: kind == 2, needs_room: kind == 3 };
     ((kind > 0).then_some(target), Message::from_flat(flat.to_vec()))
 }
 
@@ -151,7 +164,7 @@ impl Queue {
         let is_sole = context.routes.queues.len() == 1;
         for index in 0..context.routes.queues.len() {
             self.park(
-                Some(Target { queue: context.routes.queues[index], is_sole }),
+                Some(Target { queue: context.routes.queues[index], is_sole, needs_room: false }),
                 message,
                 durable,
                 context,
@@ -192,7 +205,7 @@ impl Queue {
             && self.step()
         {
             let (target, message) = unwrap(&entry.message);
-            if let Some(Target { queue, .. }) =
+            if let Some(Target { queue, needs_room, .. }) =
                 target.filter(|target| context.topology.queue_by_id(target.queue).is_some())
             {
                 bytes += message.flat_len();
@@ -201,6 +214,7 @@ impl Queue {
                     queue,
                     Contents::Shared(&message),
                     entry.durable,
+                    needs_room,
                     context,
                 );
                 let line = self.parking().line(number);

@@ -1,5 +1,6 @@
 //! The changes that operators make: vhosts, users, permissions, policies and live queue arguments.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::arguments::{self, RULES};
@@ -122,6 +123,7 @@ impl Planner {
                 auto_delete: false,
                 internal: name == "amq.rabbitmq.trace",
                 arguments: FieldTable::default(),
+                policy: None,
                 alternate: None,
             };
             self.create_exchange(exchange, false);
@@ -247,7 +249,7 @@ impl Planner {
     /// Sets them all, then applies them to what is live in one pass per vhost.
     pub fn put_policies(&mut self, policies: Vec<Policy>) -> Result<(), Refusal> {
         self.atomically(|planner| {
-            let mut touched = std::collections::BTreeSet::new();
+            let mut added = BTreeMap::<_, Vec<_>>::new();
             for policy in policies {
                 check_given_name("a policy's name", &policy.name)?;
                 policy.check()?;
@@ -259,10 +261,11 @@ impl Planner {
                         check_count("policies", vhost.policies.all(policy.class).len(), limits::POLICIES)?
                     }
                 }
-                touched.insert(policy.vhost);
-                planner.push(Change::PutPolicy(Arc::new(policy)));
+                let policy = Arc::new(policy);
+                added.entry(policy.vhost).or_default().push(policy.clone());
+                planner.push(Change::PutPolicy(policy));
             }
-            touched.into_iter().try_for_each(|vhost| planner.reapply_policies(vhost))
+            added.into_iter().try_for_each(|(vhost, added)| planner.reapply_policies(vhost, &added))
         })
     }
 
@@ -271,29 +274,56 @@ impl Planner {
             return Err(Refusal::not_found(self.topology().describe("no policy", vhost, name)));
         }
         self.push(Change::DeletePolicy(vhost, class, name.into()));
-        self.reapply_policies(vhost)
+        self.reapply_policies(vhost, &[])
     }
 
-    fn reapply_policies(&mut self, vhost: VhostId) -> Result<(), Refusal> {
-        let topology = self.topology();
+    /// Governs anew what one of the `added` policies matches, and what has lost its policy.
+    fn reapply_policies(&mut self, vhost: VhostId, added: &[Arc<Policy>]) -> Result<(), Refusal> {
+        let (topology, mut slow_matches) = (self.topology(), 0);
+        let added: Vec<_> = added.iter().map(|policy| (policy, policy.pattern.impatient())).collect();
         let vhost = topology.find_vhost(vhost)?;
-        let mut queues: Vec<_> = topology.queues_in(vhost).cloned().collect();
-        queues.sort_unstable_by_key(|queue| queue.id);
-        let exchanges: Vec<_> =
-            topology.exchanges_in(vhost).map(|exchange| exchange.definition.clone()).collect();
-        for queue in queues {
-            let settings = self.settings_for(&queue);
-            if settings != queue.settings {
-                self.push(Change::PutQueue(Arc::new(QueueDefinition { settings, ..(*queue).clone() })));
+        let is_gone = |policy: &Arc<Policy>| vhost.policies.get(policy.class, &policy.name) != Some(policy);
+        let mut is_touched = |name: &str, held: &[&Option<Arc<Policy>>]| {
+            let mut touched = held.iter().copied().flatten().any(is_gone);
+            for (policy, impatient) in &added {
+                let in_time = impatient.try_match(name).or_else(|| {
+                    slow_matches += 1;
+                    policy.pattern.try_match(name).filter(|_| slow_matches <= limits::SLOW_MATCHES)
+                });
+                touched |= in_time.ok_or_else(|| {
+                    Refusal::precondition(format!(
+                        "the pattern of policy '{}' takes too long to match",
+                        policy.name
+                    ))
+                })?;
+            }
+            Ok::<_, Refusal>(touched)
+        };
+        let (mut queues, mut exchanges) = (Vec::new(), Vec::new());
+        for queue in topology.queues_in(vhost) {
+            if is_touched(&queue.name, &[&queue.policies.user, &queue.policies.operator])? {
+                queues.push(queue.clone());
             }
         }
-        for exchange in exchanges {
-            let alternate = self.alternate_for(&exchange);
-            if alternate != exchange.alternate {
-                self.push(Change::PutExchange(Arc::new(ExchangeDefinition {
-                    alternate,
-                    ..(*exchange).clone()
-                })));
+        for exchange in topology.exchanges_in(vhost) {
+            if is_touched(&exchange.name, &[&exchange.policy])? {
+                exchanges.push(exchange.definition.clone());
+            }
+        }
+        queues.sort_unstable_by_key(|queue| queue.id);
+        exchanges.sort_unstable_by_key(|exchange| exchange.id);
+        for old in queues {
+            let mut queue = QueueDefinition::clone(&old);
+            self.govern_queue(&mut queue);
+            if queue.policies != old.policies {
+                self.push(Change::PutQueue(Arc::new(queue)));
+            }
+        }
+        for old in exchanges {
+            let mut exchange = ExchangeDefinition::clone(&old);
+            self.govern_exchange(&mut exchange);
+            if exchange.policy != old.policy {
+                self.push(Change::PutExchange(Arc::new(exchange)));
             }
         }
         Ok(())
@@ -302,7 +332,15 @@ impl Planner {
     /// `json` is the value as JSON text.
     pub fn put_parameter(&mut self, name: &str, json: &str) -> Result<(), Refusal> {
         check_given_name("a parameter's name", name)?;
-        if self.topology().parameters().get(name).is_none_or(|old| &**old != json) {
+        let parameters = self.topology().parameters();
+        if parameters.get(name).is_none_or(|old| &**old != json) {
+            let others = parameters.iter().filter(|other| &**other.0 != name).map(|other| other.1.len());
+            check_count("global parameters", others.clone().count(), limits::PARAMETERS)?;
+            check_count(
+                "bytes of global parameters",
+                others.sum::<usize>() + json.len(),
+                limits::TOTAL_PARAMETER_BYTES,
+            )?;
             self.push(Change::PutParameter(name.into(), json.into()));
         }
         Ok(())
@@ -321,6 +359,9 @@ impl Planner {
     pub fn set_queue_arguments(&mut self, id: QueueId, changes: &FieldTable) -> Result<(), Refusal> {
         let topology = self.topology();
         let old = topology.queue_by_id(id).ok_or_else(|| Refusal::not_found("the queue has been deleted"))?;
+        if old.owner.is_some() {
+            return Err(topology.locked(old));
+        }
         let subject = &|| topology.describe("queue", old.vhost, &old.name);
         let mut queue = QueueDefinition::clone(old);
         for (name, value) in changes.iter() {
@@ -346,7 +387,7 @@ impl Planner {
             // The first set stays: it is the one that applications were written with.
             queue.former_arguments.remove(1);
         }
-        queue.settings = self.settings_for(&queue);
+        self.govern_queue(&mut queue);
         self.push(Change::PutQueue(Arc::new(queue)));
         Ok(())
     }

@@ -117,6 +117,7 @@ impl Topology {
             auto_delete,
             internal,
             arguments: arguments.clone(),
+            policy: None,
             alternate: None,
         };
         Ok(Decision::CreateExchange { exchange, delayed: kind == super::DELAYED_KIND })

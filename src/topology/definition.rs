@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::{DELAYED_KIND, QueueSettings};
+use super::{DELAYED_KIND, Policies, Policy, QueueSettings};
 use crate::amqp::FieldTable;
 use crate::message::{ConnectionId, QueueId};
 use crate::routing::ExchangeKind;
@@ -88,6 +88,7 @@ pub struct QueueDefinition {
     pub arguments: FieldTable,
     /// What `arguments` were before each live change, as declared first. Declaring any of them still works.
     pub former_arguments: Vec<FieldTable>,
+    pub policies: Policies,
     pub settings: Arc<QueueSettings>,
 }
 
@@ -109,6 +110,7 @@ pub struct ExchangeDefinition {
     pub auto_delete: bool,
     pub internal: bool,
     pub arguments: FieldTable,
+    pub policy: Option<Arc<Policy>>,
     /// From the arguments or else a policy.
     pub alternate: Option<String>,
 }

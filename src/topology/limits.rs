@@ -15,6 +15,19 @@ pub const TOTAL_ARGUMENT_BYTES: usize = 512 * 1024 * 1024;
 /// Earlier argument sets of a reconfigured queue that may still be declared.
 pub const FORMER_ARGUMENTS: usize = 16;
 pub const PATTERN_BYTES: usize = 64 * 1024;
+/// Character classes in one pattern. Each may stand for hundreds of Unicode ranges.
+pub const PATTERN_CLASSES: usize = 512;
+/// The automata of one pattern together.
+pub const PATTERN_COMPILED_BYTES: usize = 8 * 1024 * 1024;
+/// The program of a pattern that backtracks.
+pub const PATTERN_INSTRUCTIONS: usize = 4096;
+/// A match that backtracks more than this is a slow one.
+pub const QUICK_PATTERN_STEPS: usize = 2000;
+/// When the new policies of one change are tried on a vhost's names.
+pub const SLOW_MATCHES: usize = 500;
+pub const PARAMETERS: usize = 1000;
+/// The values of all global parameters together.
+pub const TOTAL_PARAMETER_BYTES: usize = 16 * 1024 * 1024;
 /// Backtracking steps of one match. A match that needs more fails.
 pub const PATTERN_STEPS: usize = 100_000;
 /// Ten years, as in RabbitMQ: the longest TTL, expiry or retry pause.

@@ -1,8 +1,9 @@
 //! The regular expressions of permissions and policies.
 
+use std::error::Error;
 use std::sync::Arc;
 
-use fancy_regex::{Regex, RegexBuilder};
+use fancy_regex::{Assertion, Expr, Regex, RegexBuilder};
 
 use super::limits;
 use crate::amqp::Refusal;
@@ -47,11 +48,9 @@ impl Pattern {
         let matcher = match expression {
             "" | ".*" | "^.*" => Matcher::Everything,
             "^$" => Matcher::Empty,
-            _ => RegexBuilder::new(expression)
-                .backtrack_limit(limits::PATTERN_STEPS)
-                .build()
+            _ => build(expression, limits::PATTERN_STEPS)
                 .map(|regex| Matcher::Expression(Arc::new(regex)))
-                .map_err(|error| Refusal::precondition(format!("invalid_regexp '{source}': {error}")))?,
+                .map_err(|cause| Refusal::precondition(format!("invalid_regexp '{source}': {cause}")))?,
         };
         Ok(Self { source: source.into(), matcher })
     }
@@ -61,12 +60,58 @@ impl Pattern {
     }
 
     pub fn matches(&self, name: &str) -> bool {
+        self.try_match(name).unwrap_or(false)
+    }
+
+    /// A copy that gives up on a slow match. The library has no other way to count steps.
+    pub(super) fn impatient(&self) -> Self {
+        let Matcher::Expression(regex) = &self.matcher else { return self.clone() };
+        let regex = build(regex.as_str(), limits::QUICK_PATTERN_STEPS).expect("it was built before");
+        Self { source: self.source.clone(), matcher: Matcher::Expression(Arc::new(regex)) }
+    }
+
+    /// `None` past the step limit.
+    pub(super) fn try_match(&self, name: &str) -> Option<bool> {
         match &self.matcher {
-            Matcher::Everything => true,
-            Matcher::Empty => name.is_empty(),
-            Matcher::Expression(regex) => regex.is_match(name).unwrap_or(false),
+            Matcher::Everything => Some(true),
+            Matcher::Empty => Some(name.is_empty()),
+            Matcher::Expression(regex) => regex.is_match(name).ok(),
         }
     }
+}
+
+fn build(expression: &str, steps: usize) -> Result<Regex, Box<dyn Error>> {
+    let automata = large_automata(&Expr::parse_tree(expression)?.expr)?;
+    Ok(RegexBuilder::new(expression)
+        .backtrack_limit(steps)
+        .max_prog_size(limits::PATTERN_INSTRUCTIONS)
+        .delegate_size_limit(limits::PATTERN_COMPILED_BYTES / automata)
+        .build()?)
+}
+
+/// The library limits each automaton, and not their sum. A plain expression is one. One that backtracks is cut
+/// into many, and only a class or a counted repeat makes such a piece much larger than its text.
+fn large_automata(root: &Expr) -> Result<usize, String> {
+    let (mut classes, mut repeats, mut backtracks, mut waiting) = (0, 0, false, vec![root]);
+    while let Some(node) = waiting.pop() {
+        match node {
+            // They are compiled by copying, which takes exponential room.
+            Expr::SubroutineCall(_) | Expr::AstNode(..) => {
+                return Err("subroutine calls are not supported".into());
+            }
+            Expr::Delegate { .. } => classes += 1,
+            Expr::Repeat { lo, hi, .. } => repeats += usize::from(*lo > 1 || (2..usize::MAX).contains(hi)),
+            Expr::Empty | Expr::Any { .. } | Expr::Literal { .. } => {}
+            Expr::Concat(_) | Expr::Alt(_) | Expr::Group(_) => {}
+            Expr::Assertion(Assertion::StartText | Assertion::EndText) => {}
+            _ => backtracks = true,
+        }
+        waiting.extend(node.children_iter());
+    }
+    if classes > limits::PATTERN_CLASSES {
+        return Err(format!("a pattern may have at most {} character classes", limits::PATTERN_CLASSES));
+    }
+    Ok(if backtracks { (classes + repeats).max(1) } else { 1 })
 }
 
 impl PartialEq for Pattern {

@@ -68,8 +68,8 @@ impl Planner {
     /// Returns false if something it depends on is missing.
     pub fn restore(&mut self, mut change: Change) -> bool {
         match &mut change {
-            Change::PutQueue(queue) => Arc::make_mut(queue).settings = self.settings_for(queue),
-            Change::PutExchange(exchange) => Arc::make_mut(exchange).alternate = self.alternate_for(exchange),
+            Change::PutQueue(queue) => self.govern_queue(Arc::make_mut(queue)),
+            Change::PutExchange(exchange) => self.govern_exchange(Arc::make_mut(exchange)),
             _ => {}
         }
         self.apply(&change).is_some()
@@ -171,20 +171,22 @@ impl Planner {
         QueueId(self.new_id())
     }
 
-    pub(super) fn settings_for(&mut self, queue: &QueueDefinition) -> Arc<QueueSettings> {
+    /// Finds its policies, and works out its settings.
+    pub(super) fn govern_queue(&mut self, queue: &mut QueueDefinition) {
         let vhost = self.topology.vhost_by_id(queue.vhost);
-        let policies =
+        queue.policies =
             vhost.map(|vhost| vhost.policies.for_queue(&queue.name, queue.kind)).unwrap_or_default();
-        let settings = QueueSettings::resolve(queue.kind, &queue.arguments, &policies);
+        let settings = QueueSettings::resolve(queue.kind, &queue.arguments, &queue.policies);
         if settings != *self.last_settings {
             self.last_settings = Arc::new(settings);
         }
-        self.last_settings.clone()
+        queue.settings = self.last_settings.clone();
     }
 
-    pub(super) fn alternate_for(&self, exchange: &ExchangeDefinition) -> Option<String> {
-        let policy = self.topology.vhost_by_id(exchange.vhost)?.policies.for_exchange(&exchange.name);
-        exchange_arguments::alternate(&exchange.arguments, policy.map(Arc::as_ref))
+    pub(super) fn govern_exchange(&self, exchange: &mut ExchangeDefinition) {
+        let vhost = self.topology.vhost_by_id(exchange.vhost);
+        exchange.policy = vhost.and_then(|vhost| vhost.policies.for_exchange(&exchange.name)).cloned();
+        exchange.alternate = exchange_arguments::alternate(&exchange.arguments, exchange.policy.as_deref());
     }
 
     fn create_queue(&mut self, mut queue: QueueDefinition) -> Arc<QueueDefinition> {
@@ -194,7 +196,7 @@ impl Planner {
             queue.name = format!("amq.gen-{}", BASE64_URL_SAFE_NO_PAD.encode(random)).into();
         }
         queue.id = self.new_queue_id(queue.owner);
-        queue.settings = self.settings_for(&queue);
+        self.govern_queue(&mut queue);
         let queue = Arc::new(queue);
         self.push(Change::PutQueue(queue.clone()));
         queue
@@ -202,7 +204,7 @@ impl Planner {
 
     pub(super) fn create_exchange(&mut self, mut exchange: ExchangeDefinition, delayed: bool) {
         exchange.id = ExchangeId(self.new_id());
-        exchange.alternate = self.alternate_for(&exchange);
+        self.govern_exchange(&mut exchange);
         if delayed {
             let queue = self.create_queue(QueueDefinition {
                 vhost: exchange.vhost,

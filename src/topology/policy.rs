@@ -56,7 +56,7 @@ pub struct Policy {
 }
 
 /// The two policies that govern a queue.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policies {
     pub user: Option<Arc<Policy>>,
     pub operator: Option<Arc<Policy>>,
@@ -118,7 +118,7 @@ impl PolicyBook {
         self.all(class).iter().find(|policy| &*policy.name == name)
     }
 
-    pub fn for_queue(&self, name: &str, kind: QueueKind) -> Policies {
+    pub(super) fn for_queue(&self, name: &str, kind: QueueKind) -> Policies {
         let covered = [ApplyTo::All, ApplyTo::Queues, ApplyTo::Only(kind)];
         let [user, operator] = self.0.each_ref().map(|policies| {
             let mut candidates = policies
@@ -129,7 +129,7 @@ impl PolicyBook {
         Policies { user, operator }
     }
 
-    pub fn for_exchange(&self, name: &str) -> Option<&Arc<Policy>> {
+    pub(super) fn for_exchange(&self, name: &str) -> Option<&Arc<Policy>> {
         self.all(PolicyClass::User).iter().filter(|_| !name.is_empty()).find(|policy| {
             matches!(policy.apply_to, ApplyTo::All | ApplyTo::Exchanges) && policy.pattern.matches(name)
         })

@@ -34,6 +34,17 @@ impl Topology {
         self.route_from(self.exchange_by_id(exchange), true, keys, properties, routes);
     }
 
+    /// As [`Topology::route`], but no exchange delays the message.
+    pub fn route_at_once(
+        &self,
+        exchange: ExchangeId,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) {
+        self.route_from(self.exchange_by_id(exchange), false, keys, properties, routes);
+    }
+
     /// Routes a message whose delay is over from the exchange that held it. No exchange delays it again.
     pub fn route_due(
         &self,

@@ -345,3 +345,69 @@ fn a_copy_follows_the_planner_and_a_roll_back_leaves_no_trace() {
         }
     }
 }
+
+#[test]
+fn a_pattern_that_is_costly_to_compile_is_refused() {
+    let lookarounds = (60..76).map(|count| format!(r"(?=\w{{{count}}}\d+)")).collect();
+    for (source, cause) in [
+        (r"(a\g<1>?\g<1>?)".into(), "subroutine"),
+        (r"(?<name>a\g<name>?)".into(), "subroutine"),
+        (r"\w".repeat(513), "character classes"),
+        (lookarounds, "invalid_regexp"),
+    ] {
+        assert_refused(Pattern::new(&source), ReplyCode::PreconditionFailed, cause);
+    }
+    for usual in [r"^\w{1,64}$", r"^(?!amq\.)[\w.-]+(?<!\.dlq)$", r"\b(?<twice>\w)\k<twice>", r"(a)\1"] {
+        assert!(Pattern::new(usual).unwrap().matches("aa"), "{usual}");
+    }
+}
+
+#[test]
+fn a_queue_keeps_its_policy_and_one_that_is_too_slow_is_refused() {
+    let (mut planner, vhost) = start();
+    let id = queue_id(planner.plan(&declare_queue(vhost, &"a".repeat(255), &[])));
+    let held = |planner: &Planner| {
+        planner.topology().queue_by_id(id).unwrap().policies.user.as_ref().unwrap().name.to_string()
+    };
+    let put = |planner: &mut Planner, name, priority, pattern| {
+        let policy = policy(vhost, PolicyClass::User, name, priority, &[("max-length", Value::I64(1))]);
+        planner.put_policies(vec![Policy { pattern: Pattern::new(pattern).unwrap(), ..policy }])
+    };
+    put(&mut planner, "low", 1, "a").unwrap();
+    put(&mut planner, "high", 2, "a").unwrap();
+    assert_eq!(held(&planner), "high");
+    put(&mut planner, "high", 2, "b").unwrap();
+    assert_eq!(held(&planner), "low");
+    assert_refused(
+        put(&mut planner, "slow", 3, r"^(a|aa|a)*(?=b)\1"),
+        ReplyCode::PreconditionFailed,
+        "too long",
+    );
+    assert_eq!(planner.topology().vhost("/").unwrap().policies.all(PolicyClass::User).len(), 2);
+}
+
+#[test]
+fn a_policy_that_is_slow_on_many_names_is_refused() {
+    let (mut planner, vhost) = start();
+    let put = |planner: &mut Planner, priority| {
+        let policy = policy(vhost, PolicyClass::User, "slow", priority, &[("max-length", Value::I64(1))]);
+        planner.put_policies(vec![Policy { pattern: Pattern::new(r"^(a|a)*(?=b)\1").unwrap(), ..policy }])
+    };
+    for number in 0..=limits::SLOW_MATCHES {
+        planner.plan(&declare_queue(vhost, &format!("{}{number}", "a".repeat(12)), &[])).unwrap();
+    }
+    assert_refused(put(&mut planner, 1), ReplyCode::PreconditionFailed, "too long");
+    let id = planner.topology().queues().next().unwrap().id;
+    planner.plan(&Request::DeleteQueue { id }).unwrap();
+    put(&mut planner, 2).unwrap();
+}
+
+#[test]
+fn global_parameters_are_limited_in_number_and_size() {
+    let (mut planner, _) = start();
+    (0..limits::PARAMETERS).for_each(|number| planner.put_parameter(&number.to_string(), "1").unwrap());
+    planner.put_parameter("0", "2").unwrap();
+    assert_refused(planner.put_parameter("more", "1"), ReplyCode::PreconditionFailed, "1000 global");
+    let large = "1".repeat(limits::TOTAL_PARAMETER_BYTES);
+    assert_refused(planner.put_parameter("0", &large), ReplyCode::PreconditionFailed, "bytes of global");
+}

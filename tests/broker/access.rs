@@ -80,6 +80,7 @@ const RULES: &[(&str, &str)] = &[
          topic-permissions vhosts/{vhost}/topic-permissions users/{user}/topic-permissions
          topic-permissions/{vhost}/{user} topic-permissions/{vhost}/{user}/{exchange}
          operator-policies/{vhost}/{name}
+         PUT feature-flags/{name}/enable POST rebalance/queues
          PUT cluster-name vhosts/{vhost} vhost-limits/{vhost}/{limit} users/{user} user-limits/{user}/{limit}
          permissions/{vhost}/{user} topic-permissions/{vhost}/{user} operator-policies/{vhost}/{name}
          parameters/{component}/{vhost}/{name}

@@ -252,3 +252,63 @@ fn an_alarm_fails_its_check_and_refuses_publishes_but_the_broker_stays_ready() {
         assert_eq!(api.expect(200, &format!("GET {path}"), "").json()["status"], "ok");
     }
 }
+
+#[test]
+fn a_look_at_a_message_is_no_failed_delivery() {
+    for shards in SHARD_COUNTS {
+        let broker = Broker::start(shards);
+        let (api, arguments) =
+            (broker.api(), json!({ "x-delivery-limit": 1, "x-delayed-retry-min": 3_600_000 }));
+        api.put("queues/%2F/q", json!({ "durable": true, "arguments": arguments }));
+        for payload in ["one", "two"] {
+            publish(&api, "q", payload, json!({}));
+        }
+        for _ in 0..4 {
+            assert_eq!(column(&get(&api, "q", 9, "ack_requeue_true").into(), "payload"), ["one", "two"]);
+        }
+    }
+}
+
+#[test]
+fn only_the_payload_of_a_publish_may_be_large_and_permission_comes_first() {
+    let (broker, line) = (Broker::start(1), "POST /api/exchanges/%2F/amq.direct/publish");
+    let (api, many) = (broker.api(), vec![0; 600_000]);
+    for body in
+        [json!({ "payload": "", "properties": { "headers": { "list": many } } }), json!({ "payload": many })]
+    {
+        assert!(api.expect(400, line, body).text.contains("besides its 'payload'"));
+    }
+    api.put("permissions/%2F/guest", json!({ "configure": "", "write": "", "read": "" }));
+    assert!(api.expect(400, line, "not JSON").text.contains("403 ACCESS_REFUSED"));
+}
+
+#[test]
+fn a_costly_name_filter_is_refused() {
+    let broker = Broker::start(1);
+    for (name, cause) in [("(a%5Cg%3C1%3E)", "subroutine"), (&"a".repeat(2000), "at most")] {
+        let line = format!("GET /api/queues?use_regex=true&name={name}");
+        assert!(broker.api().expect(400, &line, "").text.contains(cause));
+    }
+}
+
+#[test]
+fn what_a_single_node_has_no_need_of_succeeds() {
+    let broker = Broker::start(1);
+    broker.api().expect(204, "PUT /api/feature-flags/quorum_queue/enable", "");
+    broker.api().expect(400, "PUT /api/feature-flags/khepri_db/enable", "");
+    broker.api().expect(204, "POST /api/rebalance/queues", "");
+}
+
+#[test]
+fn the_path_and_detail_of_metrics_follow_the_file_and_a_path_prefix_is_refused() {
+    let file = "prometheus.tcp.ip = 127.0.0.1\nprometheus.tcp.port = 0\nprometheus.path = /figures\n\
+                prometheus.return_per_object_metrics = true";
+    let broker = Launch::new(1).config(file).start();
+    broker.wire().declare("jobs");
+    let scraper = Api::anonymous(broker.address("Prometheus"));
+    assert!(scraper.expect(200, "GET /figures", "").text.contains("queue=\"jobs\""));
+    scraper.expect(200, "GET /figures/detailed", "");
+    for (key, value) in [("management.path_prefix", "/mq"), ("prometheus.path", "/{name}")] {
+        assert!(Launch::new(1).config(&format!("{key} = {value}")).refusal().contains(key));
+    }
+}

@@ -1,5 +1,8 @@
 //! The commands that manage a running broker.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
 use leveret::amqp::Method;
 use serde_json::json;
 
@@ -81,10 +84,15 @@ fn the_owner_of_the_folder_manages_users_and_resets_a_lost_password() {
     };
     assert!(succeeded(run(&mut remote("clerk:p%40ss%2Fword", "status"), "")).contains("Leveret"));
     assert!(failure(&mut remote("clerk:p%40ss%2Fword", "user list")).contains("401"));
-    for login in ["clerk:secret", "clerk:1/secret"] {
+    for login in ["clerk:secret", "clerk:1/secret", "clerk:1#secret"] {
         let cause = failure(&mut remote(login, "status"));
         assert!(cause.contains("LEVERET_URL") && !cause.contains("secret"), "{cause}");
     }
+    assert!(failure(&mut remote("guest:guest", "queue purge q --data-dir data")).contains("both"));
+    assert!(
+        !cli("user list -p shop", "").contains("guest") && cli("user list -p shop", "").contains("clerk")
+    );
+    assert!(failure(&mut remote("guest:guest", "user list -p missing")).contains("404"));
     cli("vhost limit shop max-connections", "");
     cli("permission delete clerk -p shop", "");
     cli("vhost delete shop", "");
@@ -113,8 +121,11 @@ fn policies_apply_and_definitions_move_to_another_broker() {
     source.cli(&words(r#"policy set short ^mail$ {"max-length":9} message-ttl=60000 --priority -1"#));
     source.cli(&words("policy set ceiling .* max-length=3 --operator"));
     assert!(source.cli(&words("policy list")).contains("max-length=9 message-ttl=60000"));
-    source.cli(&words("definitions export saved.json"));
     let saved = source.launch().path("saved.json");
+    fs::write(&saved, "x".repeat(100_000)).unwrap();
+    fs::set_permissions(&saved, Permissions::from_mode(0o644)).unwrap();
+    source.cli(&words("definitions export saved.json"));
+    assert_eq!(fs::metadata(&saved).unwrap().permissions().mode() & 0o777, 0o600);
     target.cli(&["definitions", "import", saved.to_str().unwrap(), "--dry-run"]);
     assert_eq!(target.cli_json(&words("queue list")), json!([]));
     let exported = source.cli(&words("definitions export"));

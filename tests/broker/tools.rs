@@ -380,3 +380,74 @@ fn a_request_that_could_cancel_too_much_is_refused() {
     }
     assert_eq!(api.expect(200, cancel, json!({ "message_id": "a" })).json()["count"], 1);
 }
+
+#[test]
+fn a_move_pushes_nothing_out_and_keeps_stored_messages_stored() {
+    for shards in SHARD_COUNTS {
+        let mut desk = Desk::new(shards, &["queue declare from", "queue declare small x-max-length=2"]);
+        desk.broker.api().put("queues/%2F/transient", json!({ "durable": false }));
+        desk.fill("from", 5);
+        desk.fails("queue move from small", "is full");
+        desk.fails("queue move from transient", "survive a restart");
+        assert_eq!(desk.bodies("queue peek small"), ["0", "1"]);
+        assert_eq!(desk.bodies("queue peek from"), ["2", "3", "4"]);
+
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let unread =
+            |line| desk.command(line).stdout(writer.try_clone().unwrap()).output().unwrap().status.code();
+        assert_eq!((unread("queue move from small"), unread("queue list")), (Some(1), Some(0)));
+    }
+}
+
+#[test]
+fn no_tool_reaches_into_an_exclusive_queue() {
+    let mut desk = Desk::new(1, &["queue declare from"]);
+    let (passive, durable, auto_delete, no_wait, arguments) = Default::default();
+    let own = Method::QueueDeclare {
+        queue: "own",
+        passive,
+        durable,
+        exclusive: true,
+        auto_delete,
+        no_wait,
+        arguments,
+    };
+    desk.wire.send(own).expect("queue.declare-ok");
+    for line in
+        ["queue set own x-max-length=0", "queue peek own", "queue move own from", "queue move from own"]
+    {
+        desk.fails(line, "exclusive");
+    }
+}
+
+#[test]
+fn a_replay_does_not_delay_a_message_again() {
+    let exchange = "exchange declare later --type x-delayed-message x-delayed-type=fanout";
+    let mut desk =
+        Desk::new(1, &[exchange, "queue declare dead", "queue declare work", "binding add later work"]);
+    let headers = [
+        ("x-original-exchange", "later".into()),
+        ("x-original-routingKey", "key".into()),
+        ("x-delay", Value::I64(3_600_000)),
+    ];
+    desk.publish("", "dead", &headers, "late");
+    assert_eq!(desk.json("queue replay dead")["targets"], json!({ "work": 1 }));
+    assert_eq!(desk.bodies("queue peek work"), ["late"]);
+}
+
+#[test]
+fn a_replay_to_several_queues_waits_for_room_in_a_full_one() {
+    let queues = ["queue declare dead", "queue declare roomy", "queue declare small x-max-length=1"];
+    let mut desk = Desk::new(
+        2,
+        &[&queues[..], &["binding add amq.fanout roomy", "binding add amq.fanout small"]].concat(),
+    );
+    desk.publish("", "small", &[], "first");
+    let origin = [("x-original-exchange", "amq.fanout".into()), ("x-original-routingKey", "key".into())];
+    desk.publish("", "dead", &origin, "second");
+    desk.fails("queue replay dead", "is full");
+    assert_eq!(desk.bodies("queue peek roomy"), ["second"]);
+    assert_eq!(desk.wire.get("small").unwrap(), b"first");
+    assert_eq!(eventually("it finds room", || desk.wire.get("small")), b"second");
+}

@@ -10,7 +10,7 @@ use crate::admin::fields::Fields;
 use crate::admin::json::{merged, table_to_json, without_nulls};
 use crate::admin::listing::Row;
 use crate::admin::statistics::Figure;
-use crate::topology::{Exchange, ExchangeDefinition, Planner, Policy, Request, Topology, Vhost, VhostId};
+use crate::topology::{Exchange, ExchangeDefinition, Planner, Request, Topology, Vhost, VhostId};
 
 pub fn to_json(exchange: &ExchangeDefinition, vhost: &str) -> Value {
     json!({
@@ -39,13 +39,11 @@ pub fn declaration(vhost: VhostId, name: &str, fields: &Fields) -> ApiResult<Req
 struct ExchangeRow {
     definition: Arc<ExchangeDefinition>,
     vhost: Arc<str>,
-    policy: Option<Arc<Policy>>,
 }
 
 impl ExchangeRow {
     fn new(exchange: &Exchange, vhost: &Vhost) -> Self {
-        let policy = vhost.policies.for_exchange(&exchange.name).cloned();
-        Self { definition: exchange.definition.clone(), vhost: vhost.name.clone(), policy }
+        Self { definition: exchange.definition.clone(), vhost: vhost.name.clone() }
     }
 }
 
@@ -59,7 +57,7 @@ impl Row for ExchangeRow {
     }
 
     fn to_json(&self) -> Value {
-        let policy = json!({ "policy": self.policy.as_ref().map(|policy| &policy.name) });
+        let policy = json!({ "policy": self.definition.policy.as_ref().map(|policy| &policy.name) });
         merged(to_json(&self.definition, &self.vhost), without_nulls(policy))
     }
 }

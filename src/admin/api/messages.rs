@@ -4,17 +4,21 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{exchanges, queues};
 use crate::admin::call::{Call, DONE, Reply};
 use crate::admin::error::{ApiError, ApiResult};
-use crate::admin::fields::{Fields, key_missing};
+use crate::admin::fields::{Fields, key_missing, without_mark};
 use crate::admin::json::{merged, table_to_json, without_nulls};
+use crate::admin::router::{BODY_BYTES, off_thread};
 use crate::admin::session::Session;
 use crate::amqp::{Method, Properties, Refusal};
 use crate::message::QueueId;
 use crate::topology::limits::NAME_BYTES;
+use crate::topology::{Access, Resource, Topology};
 
 /// One request stops getting messages at whichever it reaches first.
 const MAX_MESSAGES: u64 = 50_000;
@@ -113,10 +117,36 @@ pub async fn publish_confirmed(
     }
 }
 
-pub async fn publish(call: Arc<Call>) -> ApiResult<Reply> {
-    let exchange =
-        exchanges::find(&call, &*call.state.control.topology().await).map(|exchange| exchange.name.clone());
-    let exchange = exchange.map_err(|_| ApiError::not_found("exchange_not_found"))?;
+pub fn may_publish(call: &Call, topology: &Topology) -> ApiResult<()> {
+    let exchange = exchanges::find(call, topology).map_err(|_| ApiError::not_found("exchange_not_found"))?;
+    topology.may_enter(&call.user.name, exchange.vhost)?;
+    topology
+        .check(&call.user.name, exchange.vhost, Access::Write, Resource::Exchange(&exchange.name))
+        .map_err(quoted)
+}
+
+/// A tree of JSON takes some thirty times the room of its text, so only the payload's string may be large.
+fn check_size(text: &[u8]) -> ApiResult<()> {
+    #[derive(Deserialize)]
+    struct Outline<'a> {
+        #[serde(borrow)]
+        payload: &'a RawValue,
+    }
+    let payload_bytes = || {
+        let outline: Outline = serde_json::from_slice(without_mark(text)).ok()?;
+        Some(outline.payload.get()).filter(|payload| payload.starts_with('"')).map(str::len)
+    };
+    if text.len() > BODY_BYTES && text.len() - payload_bytes().unwrap_or(0) > BODY_BYTES {
+        return Err(ApiError::bad_request(format!(
+            "the body must be JSON with at most {BODY_BYTES} bytes besides its 'payload'"
+        )));
+    }
+    Ok(())
+}
+
+/// The routing key, the encoded properties and the body.
+fn read_message(call: &Call) -> ApiResult<(String, Vec<u8>, Vec<u8>)> {
+    check_size(&call.body)?;
     let fields = call.fields()?;
     let key = short_text(&fields, "routing_key")?.ok_or_else(|| key_missing("routing_key"))?;
     let properties = encode_properties(&fields.object("properties")?)?;
@@ -127,21 +157,29 @@ pub async fn publish(call: Arc<Call>) -> ApiResult<Reply> {
         }
         _ => return Err(ApiError::bad_request("'payload_encoding' must be string or base64")),
     };
+    Ok((key.into(), properties, body))
+}
+
+pub async fn publish(call: Arc<Call>) -> ApiResult<Reply> {
+    let request = call.clone();
+    let (key, properties, body) = off_thread(move || read_message(&request)).await?;
+    let exchange = call.exchange_name("exchange");
     if let Some(cause) = call.state.control.readings().alarm() {
         return Err(ApiError::unavailable(format!("publishers are blocked: {cause}")));
     }
     let mut session = Session::open(&call, QueueId::default()).await?;
-    let routed = publish_confirmed(&mut session, &exchange, key, &properties, &body).await.map_err(quoted)?;
+    let routed = publish_confirmed(&mut session, exchange, &key, &properties, &body).await.map_err(quoted)?;
     Ok(Reply::Json(json!({ "routed": routed })))
 }
 
-/// How all that was got is settled.
-fn settlement(fields: &Fields) -> ApiResult<Method<'static>> {
+/// How all that was got is settled. `None` is a mere look, which must not count as a failed delivery.
+fn settlement(fields: &Fields) -> ApiResult<Option<Method<'static>>> {
     let mode = fields.text("ackmode")?.ok_or_else(|| key_missing("ackmode"))?;
     match mode {
-        "ack_requeue_false" => Ok(Method::BasicAck { delivery_tag: 0, multiple: true }),
-        "ack_requeue_true" | "reject_requeue_true" | "reject_requeue_false" => {
-            Ok(Method::BasicNack { delivery_tag: 0, multiple: true, requeue: mode.ends_with("true") })
+        "ack_requeue_false" => Ok(Some(Method::BasicAck { delivery_tag: 0, multiple: true })),
+        "ack_requeue_true" => Ok(None),
+        "reject_requeue_true" | "reject_requeue_false" => {
+            Ok(Some(Method::BasicNack { delivery_tag: 0, multiple: true, requeue: mode.ends_with("true") }))
         }
         _ => Err(ApiError::bad_request(format!("'{mode}' is not an ackmode"))),
     }
@@ -174,10 +212,13 @@ pub async fn get(call: Arc<Call>) -> ApiResult<Reply> {
         message["properties"] = properties_to_json(&Properties::decode(&properties).map_err(Refusal::from)?);
         messages.push(merged(message, payload_to_json(&body, truncate, as_text)));
     }
-    if !messages.is_empty() {
-        session.send(settlement, None);
+    match settlement.filter(|_| !messages.is_empty()) {
+        Some(settlement) => {
+            session.send(settlement, None);
+            session.close().await?;
+        }
+        None => session.hand_back().await,
     }
-    session.close().await?;
     Ok(Reply::Json(messages.into()))
 }
 

@@ -162,16 +162,26 @@ pub fn set_cluster_name(call: &Call, planner: &mut Planner) -> ApiResult<Reply> 
 }
 
 /// Those of RabbitMQ's whose feature we have. Some clients refuse to start without them.
+const FEATURE_FLAGS: [&str; 6] = [
+    "implicit_default_bindings",
+    "quorum_queue",
+    "stream_filtering",
+    "stream_queue",
+    "user_limits",
+    "virtual_host_metadata",
+];
+
+/// Those that we have are always enabled.
+pub fn enable_feature_flag(call: &Call, _: &Topology) -> ApiResult<Reply> {
+    if FEATURE_FLAGS.contains(&call.segment("name")) {
+        DONE
+    } else {
+        Err(ApiError::bad_request("unsupported"))
+    }
+}
+
 pub fn feature_flags(_: &Call, _: &Topology) -> ApiResult<Reply> {
-    let names = [
-        "implicit_default_bindings",
-        "quorum_queue",
-        "stream_filtering",
-        "stream_queue",
-        "user_limits",
-        "virtual_host_metadata",
-    ];
-    Reply::list(names.map(|name| {
+    Reply::list(FEATURE_FLAGS.map(|name| {
         json!({ "name": name, "desc": "Always on", "doc_url": "", "state": "enabled", "stability": "required", "provided_by": "rabbit" })
     }))
 }

@@ -16,8 +16,8 @@ use crate::admin::statistics::{Figure, Reading, Statistics};
 use crate::amqp::{FieldTable, Method};
 use crate::queue::Loss;
 use crate::topology::{
-    DeliveryLimit, Planner, Policies, PolicyBook, QUORUM_DELIVERY_LIMIT, QueueDefinition, QueueKind, Request,
-    Source, Topology, Vhost, VhostId, effective_arguments,
+    DeliveryLimit, Planner, Policy, QUORUM_DELIVERY_LIMIT, QueueDefinition, QueueKind, Request, Source,
+    Topology, Vhost, VhostId, effective_arguments,
 };
 
 /// As definitions have it. RabbitMQ writes the type among the arguments.
@@ -65,9 +65,13 @@ fn delivery_limit(queue: &QueueDefinition) -> Value {
     }
 }
 
+fn policy_key(policy: &Option<Arc<Policy>>) -> Key<'_> {
+    policy.as_ref().map_or(Key::Absent, |policy| Key::Text((&*policy.name).into()))
+}
+
 pub struct QueueRow {
     pub definition: Arc<QueueDefinition>,
-    vhost: Arc<(Arc<str>, PolicyBook)>,
+    vhost: Arc<str>,
     pub reading: Reading,
 }
 
@@ -77,22 +81,17 @@ impl QueueRow {
         topology: &'a Topology,
         statistics: &'a Statistics,
     ) -> impl Iterator<Item = Self> {
-        let shared = Arc::new((vhost.name.clone(), vhost.policies.clone()));
         topology.queues_in(vhost).map(move |queue| Self {
             definition: queue.clone(),
-            vhost: shared.clone(),
+            vhost: vhost.name.clone(),
             reading: statistics.queue(queue.id),
         })
     }
 
-    fn policies(&self) -> Policies {
-        self.vhost.1.for_queue(&self.definition.name, self.definition.kind)
-    }
-
     /// What is in force, where each value comes from, and what was dropped.
     fn details(&self) -> Value {
-        let (queue, policies) = (&self.definition, self.policies());
-        let effective = effective_arguments(queue.kind, &queue.arguments, &policies).map(|setting| {
+        let (queue, policies) = (&self.definition, &self.definition.policies);
+        let effective = effective_arguments(queue.kind, &queue.arguments, policies).map(|setting| {
             let source = match setting.source {
                 Source::Argument => "argument",
                 Source::Policy => "policy",
@@ -111,7 +110,7 @@ impl QueueRow {
 
 impl Row for QueueRow {
     fn vhost(&self) -> &str {
-        &self.vhost.0
+        &self.vhost
     }
 
     fn name(&self) -> &str {
@@ -125,6 +124,8 @@ impl Row for QueueRow {
         };
         match field {
             "type" => Some(Key::Text(self.definition.kind.name().into())),
+            "policy" => Some(policy_key(&self.definition.policies.user)),
+            "operator_policy" => Some(policy_key(&self.definition.policies.operator)),
             "state" | "node" => Some(Key::Absent),
             "durable" => flag(self.definition.durable),
             "auto_delete" => flag(self.definition.auto_delete),
@@ -138,9 +139,9 @@ impl Row for QueueRow {
     }
 
     fn to_json(&self) -> Value {
-        let (queue, policies, none) = (&self.definition, self.policies(), FieldTable::new());
+        let (queue, policies, none) = (&self.definition, &self.definition.policies, FieldTable::new());
         let count = |figure| self.reading.count(figure);
-        let from_policies = effective_arguments(queue.kind, &none, &policies)
+        let from_policies = effective_arguments(queue.kind, &none, policies)
             .map(|setting| (setting.name.trim_start_matches("x-").to_owned(), value_to_json(setting.value)));
         let state = without_nulls(json!({
             "type": queue.kind.name(),
@@ -151,7 +152,7 @@ impl Row for QueueRow {
             "operator_policy": policies.operator.as_ref().map(|policy| &policy.name),
             "effective_policy_definition": from_policies.collect::<Map<_, _>>(),
             "delivery_limit": delivery_limit(queue),
-        "consumers": count(Figure::Consumers),
+            "consumers": count(Figure::Consumers),
             "message_bytes": count(Figure::ReadyBytes) + count(Figure::UnacknowledgedBytes),
             "message_bytes_ready": count(Figure::ReadyBytes),
             "message_bytes_unacknowledged": count(Figure::UnacknowledgedBytes),
@@ -179,7 +180,7 @@ pub async fn get(call: Arc<Call>) -> ApiResult<Reply> {
         let statistics = call.state.ledger.current(&call.state.shards).await?;
         let topology = call.state.control.topology().await;
         let (vhost, definition) = (call.vhost(&topology)?, find(&call, &topology)?.clone());
-        let vhost = Arc::new((vhost.name.clone(), vhost.policies.clone()));
+        let vhost = vhost.name.clone();
         QueueRow { reading: statistics.queue(definition.id), definition, vhost }
     };
     let users = connections::users_of_queue(&call, &row.definition).await?;

@@ -40,6 +40,9 @@ async fn broker_wide(call: &Call, endpoint: &str, sums: bool) -> ApiResult<Text>
 }
 
 pub async fn totals(call: Arc<Call>) -> ApiResult<Reply> {
+    if call.state.about.metrics.per_object {
+        return per_object(call).await;
+    }
     reply(broker_wide(&call, "aggregated", true).await?)
 }
 

@@ -44,12 +44,18 @@ pub async fn move_messages(call: Arc<Call>) -> ApiResult<Reply> {
     let topology = call.state.control.topology().await;
     let queue = queue_to_take_from(&call, &topology)?;
     topology.check(&call.user.name, queue.vhost, Write, Resource::Exchange(""))?;
-    let target = find_queue(&call, &topology, fields.required("to")?)?.id;
+    let target = find_queue(&call, &topology, fields.required("to")?)?;
     drop(topology);
-    if target == queue.id {
+    if queue.is_stored() && !target.is_stored() {
+        return Err(ApiError::bad_request(format!(
+            "queue '{}' is transient or exclusive, so the messages would no longer survive a restart",
+            target.name
+        )));
+    }
+    if target.id == queue.id {
         return Err(ApiError::bad_request("the messages are in that queue already"));
     }
-    change(&call, queue, Action::Move(target), &fields).await
+    change(&call, queue, Action::Move(target.id), &fields).await
 }
 
 pub async fn list_delayed(call: Arc<Call>) -> ApiResult<Reply> {
@@ -85,17 +91,23 @@ pub(super) fn find_queue(call: &Call, topology: &Topology, name: &str) -> ApiRes
 fn readable_queue(call: &Call, topology: &Topology) -> ApiResult<Source> {
     let name = call.segment("queue");
     topology.check(&call.user.name, call.target_vhost(topology)?, Read, Resource::Queue(name))?;
-    find_queue(call, topology, name)
+    let queue = find_queue(call, topology, name)?;
+    if queue.owner.is_some() {
+        return Err(unfit(&queue, topology, "is exclusive to a connection"));
+    }
+    Ok(queue)
 }
 
 fn queue_to_take_from(call: &Call, topology: &Topology) -> ApiResult<Source> {
     let queue = readable_queue(call, topology)?;
-    let why_not = match (queue.kind, queue.owner) {
-        (QueueKind::Stream, _) => "is a stream, which only its retention takes messages from",
-        (_, Some(_)) => "is exclusive to a connection",
-        _ => return Ok(queue),
-    };
-    Err(ApiError::bad_request(format!("{} {why_not}", topology.describe_queue(&queue))))
+    if queue.kind == QueueKind::Stream {
+        return Err(unfit(&queue, topology, "is a stream, which only its retention takes messages from"));
+    }
+    Ok(queue)
+}
+
+fn unfit(queue: &QueueDefinition, topology: &Topology, why: &str) -> ApiError {
+    ApiError::bad_request(format!("{} {why}", topology.describe_queue(queue)))
 }
 
 fn delay_queue(call: &Call, topology: &Topology, needs: &[Access]) -> ApiResult<Source> {

@@ -14,9 +14,7 @@ use crate::admin::json::{merged, table_to_json, value_to_json};
 use crate::amqp::FieldTable;
 use crate::message::QueueId;
 use crate::queue::errand::{Action, Task};
-use crate::topology::{
-    Planner, QueueDefinition, Resource, Source, Topology, effective_arguments, live_arguments,
-};
+use crate::topology::{Planner, QueueDefinition, Resource, Source, effective_arguments, live_arguments};
 
 /// A change waits for what its new limit drops only while that keeps getting less.
 const STALL: Duration = Duration::from_millis(500);
@@ -25,7 +23,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 pub async fn get(call: Arc<Call>) -> ApiResult<Reply> {
     let topology = call.state.control.topology().await;
     let queue = find_queue(&call, &topology, call.segment("queue"))?;
-    let settings = to_json(&queue, &topology);
+    let settings = to_json(&queue);
     drop(topology);
     with_backlog(&call, queue.id, settings).await
 }
@@ -68,14 +66,12 @@ fn set(call: &Call, changes: &FieldTable, planner: &mut Planner) -> ApiResult<(Q
     )?;
     let id = current?.id;
     planner.set_queue_arguments(id, changes)?;
-    Ok((id, to_json(&*find_queue(call, planner.topology(), name)?, planner.topology())))
+    Ok((id, to_json(&*find_queue(call, planner.topology(), name)?)))
 }
 
-fn to_json(queue: &QueueDefinition, topology: &Topology) -> Value {
-    let policies =
-        topology.vhost_by_id(queue.vhost).map(|vhost| vhost.policies.for_queue(&queue.name, queue.kind));
-    let (policies, changeable) = (policies.unwrap_or_default(), Vec::from_iter(live_arguments(queue.kind)));
-    let settings = effective_arguments(queue.kind, &queue.arguments, &policies).map(|setting| {
+fn to_json(queue: &QueueDefinition) -> Value {
+    let (policies, changeable) = (&queue.policies, Vec::from_iter(live_arguments(queue.kind)));
+    let settings = effective_arguments(queue.kind, &queue.arguments, policies).map(|setting| {
         let (source, policy) = match setting.source {
             Source::Argument => ("argument", None),
             Source::Policy => ("policy", policies.user.as_ref()),

@@ -40,11 +40,11 @@ const WITHOUT_MEANING: &[(&str, &str)] = &[
     ),
     (
         "management.",
-        "http_log_dir http.max_body_size delegate_count path_prefix db_cache_multiplier cors.* disable_stats \
+        "http_log_dir http.max_body_size delegate_count db_cache_multiplier cors.* disable_stats \
          enable_queue_totals rates_mode sample_retention_policies.* require_auth_for_api_reference oauth_* \
          listener.server.* listener.ssl_opts listener.ssl_opts.* restrictions.quorum_queue_replica_operations.disabled",
     ),
-    ("prometheus.", "path return_per_object_metrics filter_aggregated_queue_metrics_pattern tcp.listener"),
+    ("prometheus.", "filter_aggregated_queue_metrics_pattern tcp.listener"),
     ("management.tcp.", HTTP_TUNING),
     ("management.ssl.", HTTP_TUNING),
     ("prometheus.tcp.", HTTP_TUNING),
@@ -59,8 +59,8 @@ const HTTP_TUNING: &str =
 const TLS_TUNING: &str = "honor_cipher_order honor_ecc_order client_renegotiation secure_renegotiate reuse_sessions \
                           dh dhfile log_alert log_level bypass_pem_cache crl_sources.*";
 
-/// Security settings that we cannot honour: the keys, the values that ask nothing of us, and what we lack.
-const SECURITY: &[(&str, &[&str], &str)] = &[
+/// Settings that we can neither honour nor leave aside: the keys, the values that ask nothing of us, and what we lack.
+const REFUSED: &[(&str, &[&str], &str)] = &[
     (
         "auth_backends.*",
         &["internal", "rabbit_auth_backend_internal"],
@@ -94,6 +94,7 @@ const SECURITY: &[(&str, &[&str], &str)] = &[
         &["false"],
         "Leveret's HTTP API has no OAuth 2, and takes passwords",
     ),
+    ("management.path_prefix", &["/", ""], "Leveret serves its API and console only at the root"),
     ("management.listener.ssl", &["false"], "use management.ssl.* for HTTPS"),
     (
         "management.csp.policy management.hsts.policy management.headers.* management.login_session_timeout",
@@ -121,7 +122,7 @@ pub fn matches(pattern: &str, key: &str) -> bool {
 
 /// Ok(true) for a key of RabbitMQ's that we can leave aside, and an error for one that we must not.
 pub fn can_ignore(key: &str, value: &str) -> Result<bool, String> {
-    match SECURITY.iter().find(|(keys, ..)| keys.split(' ').any(|pattern| matches(pattern, key))) {
+    match REFUSED.iter().find(|(keys, ..)| keys.split(' ').any(|pattern| matches(pattern, key))) {
         Some((_, harmless, _)) if harmless.iter().any(|it| it.eq_ignore_ascii_case(value)) => Ok(true),
         Some((.., lack)) => Err(format!("this setting cannot be honoured: {lack}")),
         None => Ok(patterns().any(|pattern| matches(&pattern, key))),
@@ -129,6 +130,6 @@ pub fn can_ignore(key: &str, value: &str) -> Result<bool, String> {
 }
 
 pub fn patterns() -> impl Iterator<Item = String> {
-    let groups = WITHOUT_MEANING.iter().copied().chain(SECURITY.iter().map(|&(keys, ..)| ("", keys)));
+    let groups = WITHOUT_MEANING.iter().copied().chain(REFUSED.iter().map(|&(keys, ..)| ("", keys)));
     groups.flat_map(|(prefix, endings)| endings.split(' ').map(move |ending| format!("{prefix}{ending}")))
 }

@@ -78,6 +78,8 @@ const KEYS: &[(&str, Setter<Draft>)] = &[
     ("listeners.ssl.*", |d, s| push(&mut d.amqps, Some(values::address_or_port(s.value)?))),
     ("management.listener.port", |d, s| set(&mut d.management.plain.port, Some(port(s)?))),
     ("management.listener.ip", |d, s| set(&mut d.management.plain.ip, Some(values::ip(s.value)?))),
+    ("prometheus.path", |d, s| set(&mut d.config.metrics.path, Some(metrics_path(s.value)?))),
+    ("prometheus.return_per_object_metrics", |d, s| set(&mut d.config.metrics.per_object, switch(s.value)?)),
     ("tcp_listen_options.backlog", |d, s| set(&mut d.config.tcp.backlog, number(s.value, 1..=i32::MAX)?)),
     ("tcp_listen_options.nodelay", |d, s| set(&mut d.config.tcp.nodelay, switch(s.value)?)),
     ("tcp_listen_options.keepalive", |d, s| set(&mut d.config.tcp.keepalive, switch(s.value)?)),
@@ -188,6 +190,15 @@ const QUEUE_TYPES: &[(&str, QueueKind)] =
 
 fn port(setting: &Setting) -> Parsed<u16> {
     number(setting.value, 0..=u16::MAX)
+}
+
+fn metrics_path(text: &str) -> Parsed<String> {
+    let path = text.trim_end_matches('/');
+    let is_plain = path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_.~".contains(&byte));
+    if !is_plain || !path.starts_with('/') || matches!(path, "/healthz" | "/readyz") {
+        return Err("expected a path such as /metrics, other than /healthz and /readyz".into());
+    }
+    Ok(path.into())
 }
 
 fn buffer(setting: &Setting) -> Parsed<usize> {

@@ -20,10 +20,9 @@ pub use self::flags::Flags;
 use self::keys::{Draft, Endpoint, TlsDraft};
 pub use self::values::ALL_INTERFACES;
 use super::{Outcome, read_text};
-use crate::client;
 use crate::control::MemoryLimit;
 use crate::shard::{TcpOptions, TlsSettings};
-use crate::topology;
+use crate::{admin, client, topology};
 
 const AMQP_PORT: u16 = 5672;
 const HTTP_PORT: u16 = 15672;
@@ -37,6 +36,7 @@ pub struct Config {
     pub client: client::Settings,
     pub first: FirstStart,
     pub topology: topology::Defaults,
+    pub metrics: admin::MetricsOptions,
     pub definitions: Option<PathBuf>,
     pub skip_unsupported: bool,
     pub memory: Option<MemoryLimit>,

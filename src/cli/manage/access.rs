@@ -1,10 +1,11 @@
 //! `leveret vhost`, `leveret user` and `leveret permission`.
 
+use std::collections::HashSet;
 use std::io::{self, IsTerminal};
 
 use clap::Subcommand;
 use console::Term;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::output::Column;
 use super::{Outcome, Session, path};
@@ -111,7 +112,9 @@ pub enum PermissionCommand {
 impl VhostCommand {
     pub(super) fn run(self, session: &Session) -> Outcome {
         match self {
-            Self::List => session.list("/vhosts", VHOSTS),
+            Self::List => session.list_where("/vhosts", VHOSTS, |vhost| {
+                session.options.vhost.as_ref().is_none_or(|name| vhost["name"] == *name)
+            }),
             Self::Add { name, description, default_queue_type } => {
                 let item = path(&["vhosts", &name]);
                 // A PUT replaces the whole, so what is not being changed goes back as it was.
@@ -147,6 +150,12 @@ impl UserCommand {
     pub(super) fn run(self, session: &Session) -> Outcome {
         let item = |user: &str| path(&["users", user]);
         match self {
+            Self::List if session.options.vhost.is_some() => {
+                let grants: Vec<Value> =
+                    serde_json::from_value(session.api.get(&session.all_under_vhost("permissions"))?)?;
+                let members: HashSet<_> = grants.iter().map(|grant| &grant["user"]).collect();
+                session.list_where("/users", USERS, |user| members.contains(&user["name"]))
+            }
             Self::List => session.list("/users", USERS),
             Self::Add { user, tags, no_password } => {
                 if session.api.find_one(&item(&user))?.is_some() {

@@ -42,8 +42,11 @@ pub fn path(names: &[&str]) -> String {
 }
 
 impl Api {
-    pub fn find(data_folder: impl FnOnce() -> Outcome<PathBuf>) -> Outcome<Self> {
+    pub fn find(data_folder: impl FnOnce() -> Outcome<PathBuf>, names_folder: bool) -> Outcome<Self> {
         let broker = match env::var("LEVERET_URL").ok().filter(|url| !url.is_empty()) {
+            Some(_) if names_folder => {
+                return Err("both --data-dir and LEVERET_URL name a broker; leave one out".into());
+            }
             // The URL is not quoted, as it holds a password.
             Some(url) => Broker::at(&url).ok_or(
                 "LEVERET_URL must look like http://user:password@host:15672, with special characters as %XX",
@@ -120,7 +123,8 @@ impl Api {
 
 impl Broker {
     fn at(url: &str) -> Option<Self> {
-        let url: Uri = url.trim().parse().ok()?;
+        // The parser cuts a fragment off, and would take what is left of the login for a host.
+        let url: Uri = Some(url.trim()).filter(|url| !url.contains('#'))?.parse().ok()?;
         let (tls, usual_port) = match url.scheme_str()? {
             "http" => (false, 15672),
             "https" => (true, 15671),

@@ -1,9 +1,9 @@
 //! `leveret definitions`.
 
-use std::fs::OpenOptions;
+use std::fs::{OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use serde_json::json;
@@ -39,12 +39,7 @@ impl Command {
             Self::Export { file } => {
                 let text = format!("{:#}\n", session.api.get(&path)?);
                 let Some(file) = file else { return print(text) };
-                // It holds the hashes of passwords.
-                let created =
-                    OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&file);
-                created
-                    .and_then(|mut created| created.write_all(text.as_bytes()))
-                    .map_err(|error| format!("cannot write {file:?}: {error}"))?;
+                write_privately(&file, &text).map_err(|error| format!("cannot write {file:?}: {error}"))?;
                 session.done(format!("Wrote {}", file.display()))
             }
             Self::Import { file, dry_run, skip_unsupported } => {
@@ -71,4 +66,14 @@ impl Command {
             }
         }
     }
+}
+
+/// An export holds the hashes of passwords, so even a file that exists becomes its owner's alone.
+fn write_privately(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+    if file.metadata()?.is_file() {
+        file.set_permissions(Permissions::from_mode(0o600))?;
+        file.set_len(0)?;
+    }
+    file.write_all(text.as_bytes())
 }

@@ -75,8 +75,9 @@ struct Session {
     options: Options,
 }
 
-pub fn run(command: Command, data_folder: impl FnOnce() -> Outcome<PathBuf>) -> Outcome {
-    let api = Api::find(data_folder)?;
+/// `names_folder` says that the folder was given by its flag.
+pub fn run(command: Command, data_folder: impl FnOnce() -> Outcome<PathBuf>, names_folder: bool) -> Outcome {
+    let api = Api::find(data_folder, names_folder)?;
     let session = |options| Session { api, options };
     match command {
         Command::Status(options) => status::show(&session(options)),
@@ -115,7 +116,13 @@ impl Session {
     }
 
     fn list(&self, path: &str, columns: &[Column]) -> Outcome {
-        let items = self.api.get(path)?;
+        self.list_where(path, columns, |_| true)
+    }
+
+    fn list_where(&self, path: &str, columns: &[Column], keep: impl Fn(&Value) -> bool) -> Outcome {
+        let mut items: Vec<Value> = serde_json::from_value(self.api.get(path)?)?;
+        items.retain(keep);
+        let items = Value::Array(items);
         self.report(&items, || output::table(items.as_array().map_or(&[], Vec::as_slice), columns))
     }
 
@@ -146,6 +153,12 @@ impl Session {
         let agreed = matches!(answer.trim().to_lowercase().as_str(), "y" | "yes");
         if agreed { Ok(()) } else { Err("nothing was changed".into()) }
     }
+}
+
+/// Whether this queue argument or policy key can remove waiting messages at once.
+fn discards((name, value): &Field) -> bool {
+    let keys = ["max-length", "max-length-bytes", "overflow", "message-ttl", "max-age", "expires"];
+    keys.contains(&name.trim_start_matches("x-")) && !value.is_null()
 }
 
 type Field = (String, Value);

@@ -4,7 +4,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::output::Column;
-use super::{Field, Outcome, Session, field, object};
+use super::{Field, Outcome, Session, discards, field, object};
 
 const COLUMNS: &[Column] = &[
     ("vhost", "/vhost"),
@@ -74,7 +74,11 @@ impl Command {
         match self {
             Self::List(kind) => session.list(&session.all(kind.name()), COLUMNS),
             Self::Set { name, pattern, definition, apply_to, priority, kind } => {
-                let definition = object(definition.into_iter().flat_map(|Fields(fields)| fields).collect());
+                let definition: Vec<_> = definition.into_iter().flat_map(|Fields(fields)| fields).collect();
+                if definition.iter().any(discards) {
+                    session.confirm(|| Ok(format!("What is over the new limit will be dropped or dead-lettered. Apply it to the queues that match '{pattern}'")))?;
+                }
+                let definition = object(definition);
                 let apply_to = apply_to.as_deref().unwrap_or(if kind.operator { "queues" } else { "all" });
                 let body = json!({ "pattern": pattern, "definition": definition, "apply-to": apply_to, "priority": priority });
                 session.api.put(&session.item(kind.name(), &name), &body)?;

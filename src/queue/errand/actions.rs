@@ -141,7 +141,8 @@ impl Queue {
                 if let Some(exchange) =
                     topology.exchange(vhost, home.exchange).filter(|exchange| !exchange.internal)
                 {
-                    topology.route(exchange.id, &[home.key.as_bytes()], properties, routes);
+                    // It waited out any `x-delay` before it failed.
+                    topology.route_at_once(exchange.id, &[home.key.as_bytes()], properties, routes);
                 }
                 &mut errand.report.stayed.no_route
             }

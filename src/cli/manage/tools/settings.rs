@@ -5,20 +5,17 @@ use serde_json::{Value, json};
 
 use super::{duration, items, messages, number};
 use crate::cli::manage::output::{Column, table};
-use crate::cli::manage::{Field, Outcome, Session, object};
+use crate::cli::manage::{Field, Outcome, Session, discards, object};
 
 const COLUMNS: &[Column] =
     &[("setting", "/name"), ("value", "/value"), ("source", "/source"), ("policy", "/policy")];
-/// Those that can remove waiting messages at once.
-const DISCARDING: [&str; 6] =
-    ["x-max-length", "x-max-length-bytes", "x-overflow", "x-message-ttl", "x-max-age", "x-expires"];
 
 pub fn show(session: &Session, route: &str) -> Outcome {
     report(session, &session.api.get(route)?, "")
 }
 
 pub fn set(session: &Session, route: &str, arguments: Vec<Field>, dry_run: bool) -> Outcome {
-    let may_discard = arguments.iter().any(|(name, value)| DISCARDING.contains(&&**name) && !value.is_null());
+    let may_discard = arguments.iter().any(discards);
     let arguments = object(arguments);
     let patch = |dry_run: bool| {
         session.api.call(
