@@ -38,6 +38,14 @@ def allows_end(state, ending):
     # Race: the channels of a connection end in any order, and hand messages to each other meanwhile.
     if len(busy) > 1:
         return False
+    # Race: RabbitMQ may deliver the dead letter of a returned message to the channel that is ending.
+    if any(
+        len(each.consumers) > 1 and state.queues[held.queue].has("dead-letter-exchange")
+        for each in busy
+        for held in each.held.values()
+        if held.queue in state.queues
+    ):
+        return False
     return all(returns_alike(state, [*each.held.values(), *each.settled.values()]) for each in busy)
 
 
