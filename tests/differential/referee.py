@@ -79,7 +79,12 @@ def allows_settlement(state, step, channel):
     if step.arguments.get("requeue") and not returns_alike(state, held):
         return False
     # Race: one queue fills the freed place just before or just after another's dead letter reaches it.
-    if step.method != "basic.ack" and not step.arguments.get("requeue") and len(sources) > 1:
+    discards = step.method != "basic.ack" and not step.arguments.get("requeue")
+    if discards and len(sources) > 1:
+        return False
+    # Race: a place in a shared prefetch is free just before or just after a dead letter needs it.
+    has_dead_letters = any(queue.has("dead-letter-exchange") for queue in state.queues.values())
+    if discards and channel.shared_prefetch and has_dead_letters:
         return False
     # Race: a place in a shared prefetch is free just before or just after its message is back.
     if (
