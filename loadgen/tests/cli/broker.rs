@@ -150,5 +150,5 @@ fn claims_kills_and_restarts_its_own_broker() {
 
 #[test]
 fn claims_notices_confirmed_messages_that_a_restart_lost() {
-    assert_eq!(reliability("rm -rf data/messages"), (1, json!("not_met")));
+    assert_eq!(reliability("rm -f data/messages/*.journal data/messages/*.segment"), (1, json!("not_met")));
 }
