@@ -17,6 +17,8 @@ use crate::store::Store;
 const STOP_LINGER_MS: u64 = 500;
 /// The allocator returns memory only while it is in use, so we ask it to once work has ended this long ago.
 const TRIM_AFTER_MS: u64 = 1000;
+/// While a backlog grows the shard waits for the disk anyway, and can afford to return memory this often.
+const BACKLOG_TRIM_MS: u64 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -38,6 +40,7 @@ pub struct Driver {
     poller: Poller,
     phase: Phase,
     trim_ms: Option<u64>,
+    backlog_trim_ms: u64,
     // Empty between turns, and kept for their capacity.
     arrivals: Vec<Arrival>,
     mail: Vec<Envelope>,
@@ -70,6 +73,7 @@ impl Driver {
             poller,
             phase: Phase::Serving,
             trim_ms: None,
+            backlog_trim_ms: 0,
             arrivals: Vec::new(),
             mail: Vec::new(),
             shared,
@@ -98,7 +102,7 @@ impl Driver {
             if self.engine.is_stopped() && self.advance_stop(now, all_stopped && !has_work) {
                 return Ok(());
             }
-            self.trim_when_quiet(now, had_news || has_work);
+            self.trim_memory(now, had_news || has_work);
             let due_ms = self.next_deadline(now);
             let busy =
                 has_work || self.sockets.has_input() || due_ms.is_some_and(|due_ms| due_ms <= now.clock_ms);
@@ -179,7 +183,11 @@ impl Driver {
         false
     }
 
-    fn trim_when_quiet(&mut self, now: Now, worked: bool) {
+    fn trim_memory(&mut self, now: Now, worked: bool) {
+        if now.clock_ms >= self.backlog_trim_ms && self.engine.store_mut().is_building_backlog() {
+            self.backlog_trim_ms = now.clock_ms + BACKLOG_TRIM_MS;
+            super::process::return_free_memory();
+        }
         if worked {
             self.trim_ms = Some(now.clock_ms + TRIM_AFTER_MS);
         } else if self.trim_ms.take_if(|due_ms| *due_ms <= now.clock_ms).is_some() {

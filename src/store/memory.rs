@@ -43,6 +43,11 @@ impl Store {
             || self.memory.unread_bytes > 2 * self.options.unread_bytes()
     }
 
+    /// Whether messages that nobody takes are on their way to segments.
+    pub fn is_building_backlog(&self) -> bool {
+        self.memory.unread_bytes > self.options.unread_bytes()
+    }
+
     pub(super) fn watch_memory(&mut self) {
         if std::mem::take(&mut self.memory.was_taken_from) {
             self.memory.draining_until_ms = self.now_ms + DRAINING_MS;
