@@ -312,6 +312,9 @@ fn check_supported(source: &Source, prefetch: u16, arguments: &Arguments) -> Res
     let Arguments(table, queue) = arguments;
     let not_implemented = |text| Err(Refusal::new(ReplyCode::NotImplemented, text));
     match source.kind {
+        QueueKind::Stream if table.get("x-priority").is_some() => {
+            Err(Refusal::precondition(format!("invalid arg 'x-priority' for {queue}: it is a stream")))
+        }
         QueueKind::Stream if prefetch == 0 => {
             Err(Refusal::precondition(format!("consumer prefetch count is not set for stream {queue}")))
         }

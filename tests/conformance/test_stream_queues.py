@@ -136,3 +136,8 @@ def test_an_offset_past_the_end_waits_until_the_stream_has_reached_it(ch, stream
     ch.put(stream, "d", "e")
     assert ch.delivery().text == "e"
     ch.assert_quiet()
+
+
+def test_a_stream_consumer_has_no_priority(ch, stream):
+    with ch.refuses(406, "basic.consume", "invalid arg 'x-priority'"):
+        ch.consume(stream, {"x-priority": 3})
