@@ -85,7 +85,7 @@ pub(super) const RULES: &[Rule] = &[
     fixed("x-max-in-memory-bytes", COUNT, QUORUM, Merge::Lower),
     fixed("x-quorum-initial-group-size", POSITIVE, QUORUM, Merge::Never),
     fixed("x-initial-cluster-size", POSITIVE, STREAM, Merge::Argument),
-    fixed("x-stream-max-segment-size-bytes", COUNT, STREAM, Merge::Argument),
+    fixed("x-stream-max-segment-size-bytes", Check::Integer(0, 3_000_000_000), STREAM, Merge::Argument),
 ];
 
 impl Rule {

@@ -141,3 +141,9 @@ def test_an_offset_past_the_end_waits_until_the_stream_has_reached_it(ch, stream
 def test_a_stream_consumer_has_no_priority(ch, stream):
     with ch.refuses(406, "basic.consume", "invalid arg 'x-priority'"):
         ch.consume(stream, {"x-priority": 3})
+
+
+def test_a_streams_segment_size_may_be_three_billion_bytes_and_no_more(ch):
+    ch.queue({**STREAM, "x-stream-max-segment-size-bytes": 3 * 10**9})
+    with ch.refuses(406, "queue.declare", "x-stream-max-segment-size-bytes"):
+        ch.queue({**STREAM, "x-stream-max-segment-size-bytes": 3 * 10**9 + 1})
