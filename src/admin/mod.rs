@@ -21,7 +21,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use definitions::{ImportOptions, import_definitions};
+pub use definitions::{ImportOptions, export_definitions, import_definitions};
 pub use router::Listener;
 pub use routes::paths;
 

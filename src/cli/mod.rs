@@ -1,7 +1,7 @@
 //! The `leveret` command: its arguments, its configuration, and the broker's start and stop.
 
 mod check;
-mod config;
+pub mod config;
 mod listeners;
 mod logging;
 mod manage;

@@ -149,9 +149,7 @@ impl Database {
         let mut first_bad_key = || -> Result<_, redb::Error> {
             for row in open.begin_read()?.open_table(RECORDS)?.iter()? {
                 let (key, value) = row?;
-                let record = postcard::from_bytes::<Record>(value.value()).ok();
-                let change = record.and_then(|record| record.into_change(planner.topology()));
-                if !change.is_some_and(|change| planner.restore(change)) {
+                if !Record::restore(value.value(), planner) {
                     return Ok(Some(key.value().escape_ascii().to_string()));
                 }
             }
@@ -181,9 +179,7 @@ fn write(open: &redb::Database, writes: &Writes, header: Header) -> Result<(), r
     let mut records = transaction.open_table(RECORDS)?;
     for (key, record) in writes {
         match record {
-            Some(record) => {
-                records.insert(&key[..], &postcard::to_stdvec(record).expect("records encode")[..])?
-            }
+            Some(record) => records.insert(&key[..], &record.encode()[..])?,
             None => records.remove(&key[..])?,
         };
     }

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 pub use alarms::{Limits, MemoryLimit, Readings};
 pub use handle::Handle;
+pub use record::{Record, write_for};
 pub use resources::usable_memory;
 
 use self::database::Database;

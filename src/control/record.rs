@@ -12,8 +12,8 @@ use crate::message::QueueId;
 use crate::routing::ExchangeKind;
 use crate::topology::{
     ApplyTo, Binding, Change, Destination, ExchangeDefinition, ExchangeId, HashAlgorithm, PasswordHash,
-    Pattern, Permission, Policy, PolicyClass, QueueDefinition, QueueKind, Step, TopicPermission, Topology,
-    User, VhostDefinition, VhostId,
+    Pattern, Permission, Planner, Policy, PolicyClass, QueueDefinition, QueueKind, Step, TopicPermission,
+    Topology, User, VhostDefinition, VhostId,
 };
 
 #[derive(Serialize, Deserialize, PartialEq)]
@@ -102,6 +102,17 @@ pub fn write_for(step: &Step) -> Option<(Vec<u8>, Option<Record>)> {
 }
 
 impl Record {
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("records encode")
+    }
+
+    /// Brings back the object of an encoded record. False if the record makes no sense.
+    pub fn restore(encoded: &[u8], planner: &mut Planner) -> bool {
+        let record = postcard::from_bytes::<Self>(encoded).ok();
+        let change = record.and_then(|record| record.into_change(planner.topology()));
+        change.is_some_and(|change| planner.restore(change))
+    }
+
     /// Keys sort so that a record comes after all that it depends on.
     fn key(&self) -> Vec<u8> {
         let key = |class: u8, id: u64, name: &[u8]| [&[class][..], &id.to_be_bytes(), name].concat();
@@ -204,7 +215,7 @@ impl Record {
     }
 
     /// The change that brings the object back. `None` if the record names something unknown.
-    pub fn into_change(self, topology: &Topology) -> Option<Change> {
+    fn into_change(self, topology: &Topology) -> Option<Change> {
         Some(match self {
             Self::Vhost {
                 id,

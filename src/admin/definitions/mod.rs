@@ -13,6 +13,7 @@ use axum::response::IntoResponse;
 use bytes::Bytes;
 use serde_json::json;
 
+pub use self::export::export as export_definitions;
 pub use self::import::ImportOptions;
 use super::call::{Call, DONE, Reply};
 use super::error::{ApiError, ApiResult};
@@ -62,7 +63,7 @@ pub async fn export(call: Arc<Call>) -> ApiResult<Reply> {
         .map(|_| [(header::CONTENT_DISPOSITION, "attachment; filename=definitions.json")]);
     let text = off_thread(move || {
         let vhost = call.optional("vhost").map(|_| call.vhost(&topology)).transpose()?;
-        Ok(export::export(&topology, vhost))
+        Ok(export_definitions(&topology, vhost))
     });
     Ok(Reply::Raw(([(header::CONTENT_TYPE, "application/json")], download, text.await?).into_response()))
 }
