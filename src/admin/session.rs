@@ -6,7 +6,7 @@ use super::call::Call;
 use super::error::{ApiError, ApiResult};
 use super::shards::{PATIENCE, Shards};
 use crate::amqp::{
-    ContentHeader, FRAME_OVERHEAD, Frame, FrameKind, Method, Refusal, ReplyCode, write_content,
+    ContentHeader, FRAME_OVERHEAD, Frame, FrameKind, GetOk, Method, Refusal, ReplyCode, write_content,
 };
 use crate::client::Identity;
 use crate::message::{ConnectionId, QueueId};
@@ -86,23 +86,16 @@ impl Session {
         while let Ok(Some(_)) = tokio::time::timeout(PATIENCE, self.output.recv()).await {}
     }
 
-    /// The broker's next method. Closing the channel or the connection is its refusal.
+    /// The broker's next method.
     pub async fn method(&mut self) -> Result<Method<'_>, Refusal> {
-        match Method::decode(self.frame(FrameKind::Method).await?)? {
-            Method::ChannelClose { reply_code, reply_text, .. }
-            | Method::ConnectionClose { reply_code, reply_text, .. } => {
-                let codes = [
-                    ReplyCode::AccessRefused,
-                    ReplyCode::NotFound,
-                    ReplyCode::ConnectionForced,
-                    ReplyCode::ResourceError,
-                ];
-                let code = codes.into_iter().find(|code| *code as u16 == reply_code);
-                let text = reply_text.split_once(" - ").map_or(reply_text, |parts| parts.1);
-                Err(Refusal::new(code.unwrap_or(ReplyCode::PreconditionFailed), text))
-            }
-            method => Ok(method),
-        }
+        decode(self.frame(FrameKind::Method).await?)
+    }
+
+    /// `None` if the queue is empty. Otherwise the message's [`Self::content`] follows.
+    pub async fn get(&mut self, queue: &str) -> Result<Option<GetOk<'_>>, Refusal> {
+        self.send(Method::BasicGet { queue, no_ack: false }, None);
+        let payload = self.frame(FrameKind::Method).await?;
+        GetOk::decode(payload).map_or_else(|| decode(payload).map(|_| None), |got| Ok(Some(got)))
     }
 
     /// The properties and the body that follow a method.
@@ -132,5 +125,17 @@ impl Session {
             self.received.drain(..std::mem::take(&mut self.parsed));
             self.received.extend_from_slice(&more);
         }
+    }
+}
+
+/// Closing the channel or the connection is the broker's refusal.
+fn decode(payload: &[u8]) -> Result<Method<'_>, Refusal> {
+    match Method::decode(payload)? {
+        Method::ChannelClose { reply_code, reply_text, .. }
+        | Method::ConnectionClose { reply_code, reply_text, .. } => {
+            let code = ReplyCode::from_number(reply_code).unwrap_or(ReplyCode::InternalError);
+            Err(Refusal::new(code, reply_text.split_once(" - ").map_or(reply_text, |parts| parts.1)))
+        }
+        method => Ok(method),
     }
 }

@@ -76,6 +76,31 @@ impl<'a> Deliver<'a> {
     }
 }
 
+/// `basic.get-ok`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GetOk<'a> {
+    pub delivery_tag: u64,
+    pub redelivered: bool,
+    pub exchange: &'a [u8],
+    pub routing_key: &'a [u8],
+    pub message_count: u32,
+}
+
+impl<'a> GetOk<'a> {
+    /// `None` for any other method and for a malformed one: `Method::decode` tells which.
+    pub fn decode(payload: &'a [u8]) -> Option<Self> {
+        let mut reader = arguments_of(payload, MethodId::BASIC_GET_OK)?;
+        let got = Self {
+            delivery_tag: reader.u64()?,
+            redelivered: reader.u8()? & 1 != 0,
+            exchange: reader.short_string()?,
+            routing_key: reader.short_string()?,
+            message_count: reader.u32()?,
+        };
+        reader.is_empty().then_some(got)
+    }
+}
+
 /// `basic.ack`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ack {

@@ -12,6 +12,13 @@ macro_rules! reply_codes {
         }
 
         impl ReplyCode {
+            pub fn from_number(number: u16) -> Option<Self> {
+                match number {
+                    $($number => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+
             /// The name that starts a reply text, such as `NOT_FOUND`.
             pub fn name(self) -> &'static str {
                 match self {

@@ -1,10 +1,11 @@
 //! The HTTP API, called as the tools of RabbitMQ's users call it.
 
-use leveret::amqp::Method;
+use leveret::amqp::{Method, Publish, write_content};
 use serde_json::{Value, json};
 
 use crate::SHARD_COUNTS;
 use crate::support::http::Api;
+use crate::support::wire::declaration;
 use crate::support::{Broker, Launch, eventually};
 
 fn publish(api: &Api, key: &str, payload: &str, properties: Value) -> Value {
@@ -311,4 +312,34 @@ fn the_path_and_detail_of_metrics_follow_the_file_and_a_path_prefix_is_refused()
     for (key, value) in [("management.path_prefix", "/mq"), ("prometheus.path", "/{name}")] {
         assert!(Launch::new(1).config(&format!("{key} = {value}")).refusal().contains(key));
     }
+}
+
+#[test]
+fn a_routing_key_that_is_not_text_keeps_no_message_from_being_got() {
+    let broker = Broker::start(1);
+    let (api, mut wire) = (broker.api(), broker.wire());
+    wire.declare("q");
+    api.expect(201, "POST /api/bindings/%2F/e/amq.fanout/q/q", "{}");
+    Publish { exchange: b"amq.fanout", routing_key: b"a\xff", ..Publish::default() }
+        .encode(1, &mut wire.unsent);
+    write_content(&mut wire.unsent, 1, &[0, 0], b"first", 4096);
+    assert_eq!(wire.publish("", "q", b"second").count("q"), 2);
+    let got = get(&api, "q", 2, "ack_requeue_false").into();
+    assert_eq!(
+        [column(&got, "routing_key"), column(&got, "payload")],
+        [["a\u{fffd}", "q"], ["first", "second"]]
+    );
+}
+
+#[test]
+fn a_refused_get_quotes_the_code_that_a_client_would_see() {
+    let broker = Broker::start(1);
+    let (mut wire, mut own) = (broker.wire(), declaration("own", false, false));
+    if let Method::QueueDeclare { exclusive, .. } = &mut own {
+        *exclusive = true;
+    }
+    wire.send(own).expect("queue.declare-ok");
+    let body = json!({ "count": 1, "ackmode": "ack_requeue_true", "encoding": "auto" });
+    let refused = broker.api().expect(400, "POST /api/queues/%2F/own/get", body).text;
+    assert!(refused.contains("405 RESOURCE_LOCKED"), "{refused}");
 }

@@ -95,7 +95,7 @@ fn quoted(refusal: Refusal) -> ApiError {
 }
 
 /// Publishes and waits for the confirm. Returns whether the message was routed.
-pub async fn publish_confirmed(
+async fn publish_confirmed(
     session: &mut Session,
     exchange: &str,
     routing_key: &str,
@@ -198,14 +198,12 @@ pub async fn get(call: Arc<Call>) -> ApiResult<Reply> {
     let mut session = Session::open(&call, queue.id).await?;
     let (mut messages, mut bytes) = (Vec::new(), 0);
     while (messages.len() as u64) < count.min(MAX_MESSAGES) && bytes < MAX_BYTES {
-        let got =
-            session.call(Method::BasicGet { queue: &queue.name, no_ack: false }).await.map_err(quoted)?;
-        let Method::BasicGetOk { redelivered, exchange, routing_key, message_count, .. } = got else { break };
+        let Some(got) = session.get(&queue.name).await.map_err(quoted)? else { break };
         let mut message = json!({
-            "redelivered": redelivered,
-            "exchange": exchange,
-            "routing_key": routing_key,
-            "message_count": message_count,
+            "redelivered": got.redelivered,
+            "exchange": String::from_utf8_lossy(got.exchange),
+            "routing_key": String::from_utf8_lossy(got.routing_key),
+            "message_count": got.message_count,
         });
         let (properties, body) = session.content().await?;
         bytes += properties.len() + body.len();
