@@ -78,6 +78,14 @@ impl Fields {
         Ok(self.integer(name)?.map(limit))
     }
 
+    /// Refuses any field but these, which are the limits of `whom`.
+    pub fn limits(&self, known: [&str; 2], whom: &str) -> ApiResult<[Option<Option<u32>>; 2]> {
+        if let Some(unknown) = self.0.keys().find(|name| !known.contains(&name.as_str())) {
+            return Err(ApiError::bad_request(format!("'{unknown}' is not a limit of {whom}")));
+        }
+        Ok([self.limit(known[0])?, self.limit(known[1])?])
+    }
+
     /// A list of strings, or one string with commas.
     pub fn names(&self, name: &str) -> ApiResult<Option<Vec<String>>> {
         let read = |value: &Value| match value {

@@ -189,7 +189,8 @@ impl RouteCache {
                 if permitted.len() == PERMITTED_KEYS {
                     permitted.clear();
                 }
-                permitted.insert(key[..key.len().min(amqp::SHORT_STRING_MAX)].into());
+                // A key from `CC` may be as long as a frame.
+                permitted.extend((key.len() <= amqp::SHORT_STRING_MAX).then(|| key.into()));
             }
         }
         context.topology.route(exchange.id, keys, properties, context.routes);

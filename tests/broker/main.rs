@@ -7,6 +7,7 @@ mod commands;
 mod configuration;
 mod crossings;
 mod durability;
+mod guards;
 mod layering;
 mod lifecycle;
 mod messaging;

@@ -51,13 +51,14 @@ pub fn store(planner: &mut Planner, name: &str, fields: &Fields) -> ApiResult<()
     };
     let tags = fields.names("tags")?.ok_or_else(|| ApiError::bad_request("tags_not_present"))?;
     let old = planner.topology().user(name).cloned().unwrap_or_default();
-    let limits = fields.object("limits")?;
+    let [max_connections, max_channels] =
+        fields.object("limits")?.limits(["max-connections", "max-channels"], "users")?;
     Ok(planner.put_user(User {
         name: name.into(),
         password,
         tags,
-        max_connections: limits.limit("max-connections")?.unwrap_or(old.max_connections),
-        max_channels: limits.limit("max-channels")?.unwrap_or(old.max_channels),
+        max_connections: max_connections.unwrap_or(old.max_connections),
+        max_channels: max_channels.unwrap_or(old.max_channels),
     })?)
 }
 

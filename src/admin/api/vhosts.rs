@@ -29,12 +29,7 @@ pub fn limits_json(vhost: &VhostDefinition) -> Option<Value> {
 }
 
 pub fn read_limits(limits: &Fields) -> ApiResult<VhostDetails> {
-    if let Some(unknown) =
-        limits.0.keys().find(|name| !matches!(name.as_str(), "max-connections" | "max-queues"))
-    {
-        return Err(ApiError::bad_request(format!("'{unknown}' is not a limit of vhosts")));
-    }
-    let (max_connections, max_queues) = (limits.limit("max-connections")?, limits.limit("max-queues")?);
+    let [max_connections, max_queues] = limits.limits(["max-connections", "max-queues"], "vhosts")?;
     Ok(VhostDetails { max_connections, max_queues, ..VhostDetails::default() })
 }
 

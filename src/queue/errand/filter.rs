@@ -27,8 +27,10 @@ impl Filter {
     fn matches_properties(&self, properties: &Properties) -> bool {
         self.message_id.as_ref().is_none_or(|id| properties.message_id == Some(id.as_bytes()))
             && self.headers.iter().all(|(name, wanted)| {
+                // No reader of the queue may learn who else has a copy.
                 properties
                     .header(name)
+                    .filter(|_| name != "BCC")
                     .is_some_and(|value| wanted.as_ref().is_none_or(|text| spells(text, value)))
             })
     }
