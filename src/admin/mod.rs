@@ -6,6 +6,7 @@ mod console;
 mod definitions;
 mod error;
 mod fields;
+mod figures;
 mod json;
 mod listing;
 mod login;

@@ -7,189 +7,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use serde_json::{Map, Value, json};
 use tokio::sync::{Mutex, MutexGuard};
 
-use super::error::ApiResult;
-use super::shards::Shards;
+use super::error::{ApiError, ApiResult};
+use super::figures::{Counts, FIGURES, LEVELS, Rates, Reading, counts_of, counts_of_rest};
+use super::shards::{PATIENCE, Shards};
 use crate::client::ClientCounters;
 use crate::control::Handle;
 use crate::engine::{Engine, Report};
 use crate::message::QueueId;
-use crate::queue::{Counters, Depth, Loss};
 use crate::shard::thread_cpu_time;
-use crate::topology::{QueueKind, Topology, VhostId};
+use crate::topology::{Topology, VhostId};
 
 pub const RATE_PERIOD: Duration = Duration::from_secs(5);
 const QUEUES_PER_QUESTION: usize = 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Figure {
-    // Levels.
-    Messages,
-    Ready,
-    ReadyBytes,
-    Unacknowledged,
-    UnacknowledgedBytes,
-    Paused,
-    Departing,
-    Consumers,
-    /// Held by a delayed exchange, and not among `Messages`.
-    Delayed,
-    // Counts that only grow.
-    Published,
-    Delivered,
-    DeliveredNoAck,
-    Redelivered,
-    Got,
-    GotEmpty,
-    Acknowledged,
-    Refused,
-    Released,
-    // Counted by connections, so known only for the whole broker.
-    Received,
-    Confirmed,
-    Returned,
-    Unroutable,
-}
-
-const LEVELS: usize = Figure::Published as usize;
-const DEAD_LETTERED: usize = Figure::Unroutable as usize + 1;
-const DROPPED: usize = DEAD_LETTERED + 4;
-const FIGURES: usize = DROPPED + Loss::ALL.len();
-
-type Counts = [u64; FIGURES];
-type Rates = [f32; FIGURES];
-
-/// The fields of `message_stats`.
-const MESSAGE_STATS: [(&str, Figure); 7] = [
-    ("publish", Figure::Published),
-    ("deliver_get", Figure::Delivered),
-    ("deliver_no_ack", Figure::DeliveredNoAck),
-    ("redeliver", Figure::Redelivered),
-    ("get", Figure::Got),
-    ("get_empty", Figure::GotEmpty),
-    ("ack", Figure::Acknowledged),
-];
-const DEPTHS: [(&str, Figure); 3] = [
-    ("messages", Figure::Messages),
-    ("messages_ready", Figure::Ready),
-    ("messages_unacknowledged", Figure::Unacknowledged),
-];
-
-fn counts_of(kind: QueueKind, depth: &Depth, counters: &Counters) -> Counts {
-    let mut counts = [0; FIGURES];
-    let Depth { ready, unacknowledged, paused, departing, consumers } = *depth;
-    let held = ready.count + unacknowledged.count + paused + departing;
-    let figures: &[_] = match kind {
-        QueueKind::Delay => &[(Figure::Delayed, held)],
-        _ => &[
-            (Figure::Messages, if kind == QueueKind::Stream { ready.count } else { held }),
-            (Figure::Ready, ready.count),
-            (Figure::ReadyBytes, ready.body_bytes),
-            (Figure::Unacknowledged, unacknowledged.count),
-            (Figure::UnacknowledgedBytes, unacknowledged.body_bytes),
-            (Figure::Paused, paused),
-            (Figure::Departing, departing),
-            (Figure::Consumers, consumers.into()),
-        ],
-    };
-    let flows = [
-        (Figure::Published, counters.published),
-        (Figure::Delivered, counters.delivered),
-        (Figure::DeliveredNoAck, counters.delivered_no_ack),
-        (Figure::Redelivered, counters.redelivered),
-        (Figure::Got, counters.got),
-        (Figure::GotEmpty, counters.got_empty),
-        (Figure::Acknowledged, counters.acknowledged),
-        (Figure::Refused, counters.refused),
-        (Figure::Released, counters.released),
-    ];
-    figures.iter().chain(&flows).for_each(|(figure, count)| counts[*figure as usize] = *count);
-    counts[DEAD_LETTERED..DROPPED].copy_from_slice(&counters.dead_lettered);
-    counts[DROPPED..].copy_from_slice(&counters.dropped);
-    counts
-}
-
-/// The figures of one subject at one moment. Cheap to clone.
-#[derive(Clone, Default)]
-pub struct Reading {
-    counts: Option<Arc<Counts>>,
-    rates: Option<Arc<Rates>>,
-}
-
-impl Reading {
-    fn at(&self, index: usize) -> u64 {
-        self.counts.as_ref().map_or(0, |counts| counts[index])
-    }
-
-    pub fn count(&self, figure: Figure) -> u64 {
-        self.at(figure as usize)
-    }
-
-    /// For the first four kinds of [`Loss`].
-    pub fn dead_lettered(&self, reason: Loss) -> u64 {
-        self.at(DEAD_LETTERED + reason as usize)
-    }
-
-    pub fn dropped(&self, reason: Loss) -> u64 {
-        self.at(DROPPED + reason as usize)
-    }
-
-    /// Per second, to one decimal.
-    pub fn rate(&self, figure: Figure) -> f64 {
-        self.rates.as_ref().map_or(0.0, |rates| (f64::from(rates[figure as usize]) * 10.0).round() / 10.0)
-    }
-
-    pub fn sum(readings: impl Iterator<Item = Self>) -> Self {
-        let (mut counts, mut rates) = ([0; FIGURES], [0.0; FIGURES]);
-        for reading in readings {
-            for index in 0..FIGURES {
-                counts[index] += reading.at(index);
-                rates[index] += reading.rates.as_ref().map_or(0.0, |rates| rates[index]);
-            }
-        }
-        Self { counts: Some(Arc::new(counts)), rates: Some(Arc::new(rates)) }
-    }
-
-    /// Each as `name`, and `name_details` with its rate.
-    pub fn fields(&self, figures: &[(&str, Figure)]) -> Value {
-        let mut fields = Map::new();
-        for (name, figure) in figures {
-            fields.insert((*name).into(), self.count(*figure).into());
-            fields.insert(format!("{name}_details"), json!({ "rate": self.rate(*figure) }));
-        }
-        Value::Object(fields)
-    }
-
-    pub fn depths(&self) -> Value {
-        self.fields(&DEPTHS)
-    }
-
-    pub fn message_stats(&self) -> Value {
-        let mut stats = self.fields(&MESSAGE_STATS);
-        stats["deliver"] =
-            self.count(Figure::Delivered).saturating_sub(self.count(Figure::DeliveredNoAck)).into();
-        let rate = (self.rate(Figure::Delivered) - self.rate(Figure::DeliveredNoAck)).max(0.0);
-        stats["deliver_details"] = json!({ "rate": (rate * 10.0).round() / 10.0 });
-        stats
-    }
-
-    pub fn to_json(&self) -> Value {
-        let mut fields = self.depths();
-        fields["message_stats"] = self.message_stats();
-        fields
-    }
-
-    /// The number at a path of [`Self::to_json`], such as `message_stats.publish_details.rate`.
-    pub fn number(&self, path: &str) -> Option<f64> {
-        let (table, path): (&[_], _) =
-            path.strip_prefix("message_stats.").map_or((&DEPTHS, path), |path| (&MESSAGE_STATS, path));
-        let rate = path.strip_suffix("_details.rate");
-        let figure = table.iter().find(|entry| entry.0 == rate.unwrap_or(path))?.1;
-        Some(if rate.is_some() { self.rate(figure) } else { self.count(figure) as f64 })
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Subject {
@@ -284,14 +115,7 @@ impl Statistics {
         let Report {
             clients, connections, channels, queues, queues_deleted, syncs, sync_time, cpu_time, ..
         } = report;
-        let mut rest = counts_of(QueueKind::Classic, &Depth::default(), &report.retired);
-        rest[Figure::Received as usize..DEAD_LETTERED].copy_from_slice(&[
-            clients.published,
-            clients.confirmed,
-            clients.returned,
-            clients.dropped_unroutable,
-        ]);
-        self.set(Subject::Rest(shard), rest, &[Subject::Broker]);
+        self.set(Subject::Rest(shard), counts_of_rest(&report.retired, &clients), &[Subject::Broker]);
         self.shards[usize::from(shard)] = ShardStatistics {
             clients,
             connections,
@@ -339,8 +163,8 @@ impl Ledger {
     pub async fn current(&self, shards: &Shards) -> ApiResult<MutexGuard<'_, Statistics>> {
         // A shard reports each change once, so a caller that goes away must not take the report with it.
         let refresh = tokio::spawn(refresh(self.0.clone(), shards.clone()));
-        let done = tokio::time::timeout(super::shards::PATIENCE, refresh).await.ok().and_then(Result::ok);
-        done.flatten().ok_or_else(|| super::error::ApiError::unavailable("a shard does not answer"))?;
+        let done = tokio::time::timeout(PATIENCE, refresh).await.ok().and_then(Result::ok);
+        done.flatten().ok_or_else(|| ApiError::unavailable("a shard does not answer"))?;
         Ok(self.0.lock().await)
     }
 
@@ -381,6 +205,8 @@ async fn refresh(statistics: Arc<Mutex<Statistics>>, shards: Shards) -> Option<(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::admin::figures::Figure;
+    use crate::queue::{Counters, Depth};
     use crate::store::Tally;
     use crate::topology::QueueDefinition;
 

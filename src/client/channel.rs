@@ -10,10 +10,10 @@ use slab::Slab;
 use super::assembly::Assembly;
 use super::confirms::Confirms;
 use super::consume::Source;
-use super::held::HeldList;
+use super::held::{Held, HeldList};
 use super::prefetch::Prefetch;
-use super::publish::RouteCache;
 use super::reply_to::ReplyConsumer;
+use super::route::RouteCache;
 use super::session::{Fault, Handled, Session};
 use super::settle::Settlements;
 use super::transaction::Transaction;
@@ -104,7 +104,7 @@ pub(super) struct Channel {
     pub last_tag: u64,
     pub held: HeldList,
     /// Deliveries that came when the client could no longer be sent them.
-    pub unsent: VecDeque<(super::held::Held, bool)>,
+    pub unsent: VecDeque<(Held, bool)>,
     pub settlements: Settlements,
     pub prefetch: Prefetch,
     pub reply_consumer: Option<Box<ReplyConsumer>>,

@@ -20,6 +20,7 @@ mod output;
 mod prefetch;
 mod publish;
 mod reply_to;
+mod route;
 mod session;
 mod settings;
 mod settle;

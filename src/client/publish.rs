@@ -1,59 +1,15 @@
-//! A whole published message: its checks, its route, and its way to the queues' shards.
-
-use foldhash::HashSet;
+//! A whole published message: its checks, its way to the queues' shards, and its confirm.
 
 use super::Context;
 use super::channel::Channel;
 use super::confirms::Confirms;
 use super::reply_to::{self, ReplyAddress};
+use super::route::{Target, Targets};
 use super::session::Session;
-use crate::amqp::{self, Method, Properties, Refusal, ReplyCode, Table, Value};
-use crate::message::{Flags, Message, QueueId, View};
+use crate::amqp::{self, Method, Properties, Refusal, ReplyCode};
+use crate::message::{Flags, Message, View};
 use crate::queue::{Command, MESSAGE_CHARGE, Origin, parse_expiration};
-use crate::topology::{Access, ExchangeId, Resource, limits};
-
-/// How many routing keys a channel remembers as allowed by a topic permission.
-const PERMITTED_KEYS: usize = 16 * 1024;
-/// How many checked exchanges a channel remembers.
-const EXCHANGES: usize = 16;
-/// How many keys the `CC` and `BCC` headers may add.
-const MAX_COPIES: usize = 1024;
-
-/// An exchange that this channel may publish to.
-struct Checked {
-    name: Box<[u8]>,
-    id: ExchangeId,
-    /// Where a topic permission applies.
-    permitted_keys: Option<HashSet<Box<[u8]>>>,
-}
-
-/// Spares a run of publishes the look-ups and permission checks. Any change of topology ends it.
-#[derive(Default)]
-pub(super) struct RouteCache {
-    version: u64,
-    /// The last one used is first.
-    exchanges: Vec<Checked>,
-    /// `targets` hold for any message with this key, and no copies, to the first exchange.
-    key: Vec<u8>,
-    is_valid: bool,
-    targets: Targets,
-}
-
-#[derive(Clone, Copy)]
-enum Target {
-    Queue(QueueId),
-    Reply(ReplyAddress),
-}
-
-/// Grouped by shard.
-#[derive(Clone, Default)]
-pub(super) struct Targets(Vec<(u16, Target)>);
-
-impl Targets {
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-}
+use crate::topology::limits;
 
 /// The view with what the queues need to know of its properties.
 #[inline(always)]
@@ -83,138 +39,6 @@ fn check_properties(properties: &Properties, session: &Session, context: &Contex
         return Err(Refusal::precondition(text));
     }
     Ok(())
-}
-
-/// Whether `CC` or `BCC` add routing keys.
-fn has_copies(headers: Table) -> Result<bool, Refusal> {
-    let mut count = 0;
-    for (name, value) in headers.iter() {
-        match (name, value) {
-            (b"CC" | b"BCC", Value::Array(keys)) => count += keys.iter().count(),
-            (b"CC" | b"BCC", _) => {
-                let text = format!("invalid message: header '{}' must be an array", name.escape_ascii());
-                return Err(Refusal::precondition(text));
-            }
-            _ => {}
-        }
-    }
-    if count > MAX_COPIES {
-        return Err(Refusal::precondition(format!(
-            "invalid message: CC and BCC name over {MAX_COPIES} keys"
-        )));
-    }
-    Ok(count > 0)
-}
-
-impl RouteCache {
-    #[inline]
-    fn select_exchange(&mut self, name: &[u8], session: &Session, context: &Context) -> Result<(), Refusal> {
-        if self.version != context.topology.version() {
-            self.version = context.topology.version();
-            self.exchanges.clear();
-        } else if self.exchanges.first().is_some_and(|last| same(&last.name, name)) {
-            return Ok(());
-        }
-        self.is_valid = false;
-        let index = match self.exchanges.iter().position(|checked| *checked.name == *name) {
-            Some(index) => index,
-            None => self.check_exchange(name, session, context)?,
-        };
-        self.exchanges.swap(0, index);
-        Ok(())
-    }
-
-    #[cold]
-    fn check_exchange(
-        &mut self,
-        name: &[u8],
-        session: &Session,
-        context: &Context,
-    ) -> Result<usize, Refusal> {
-        let (topology, user, vhost) = (context.topology, &session.identity.user, session.identity.vhost);
-        let text = str::from_utf8(name).map_err(|_| amqp::Malformed::Utf8)?;
-        session.check(Access::Write, Resource::Exchange(text), context)?;
-        let exchange = topology.find_exchange(vhost, text)?;
-        if exchange.internal {
-            let exchange = topology.describe("exchange", vhost, text);
-            return Err(Refusal::access(format!("cannot publish to internal {exchange}")));
-        }
-        let guarded = exchange.is_topic() && topology.has_topic_permission(user, vhost, text);
-        self.exchanges.truncate(EXCHANGES - 1);
-        self.exchanges.push(Checked {
-            name: name.into(),
-            id: exchange.id,
-            permitted_keys: guarded.then(HashSet::default),
-        });
-        Ok(self.exchanges.len() - 1)
-    }
-
-    /// Leaves the message's route in `targets`.
-    #[inline(always)]
-    fn find(
-        &mut self,
-        view: &View,
-        properties: &Properties,
-        session: &Session,
-        context: &mut Context,
-    ) -> Result<(), Refusal> {
-        let copies = properties.headers.map_or(Ok(false), has_copies)?;
-        if self.is_valid && !copies && same(&self.key, view.key) {
-            return Ok(());
-        }
-        self.is_valid = false;
-        if copies {
-            self.route(&view.routing_keys(properties), properties, session, context)
-        } else {
-            self.route(&[view.key], properties, session, context)?;
-            self.is_valid = !context.routes.read_properties;
-            self.key.clear();
-            self.key.extend_from_slice(view.key);
-            Ok(())
-        }
-    }
-
-    fn route(
-        &mut self,
-        keys: &[&[u8]],
-        properties: &Properties,
-        session: &Session,
-        context: &mut Context,
-    ) -> Result<(), Refusal> {
-        let (exchange, identity) = (&mut self.exchanges[0], &session.identity);
-        if let Some(permitted) = &mut exchange.permitted_keys {
-            for &key in keys.iter().filter(|&&key| !permitted.contains(key)).collect::<Vec<_>>() {
-                let (name, text) = (String::from_utf8_lossy(&exchange.name), String::from_utf8_lossy(key));
-                context.topology.check_topic(&identity.user, identity.vhost, Access::Write, &name, &text)?;
-                if permitted.len() == PERMITTED_KEYS {
-                    permitted.clear();
-                }
-                // A key from `CC` may be as long as a frame.
-                permitted.extend((key.len() <= amqp::SHORT_STRING_MAX).then(|| key.into()));
-            }
-        }
-        context.topology.route(exchange.id, keys, properties, context.routes);
-        let targets = &mut self.targets.0;
-        targets.clear();
-        for &queue in &context.routes.queues {
-            targets.push((context.post.shard_of(queue), Target::Queue(queue)));
-        }
-        if exchange.name.is_empty()
-            && let Some(address) = ReplyAddress::parse(keys[0], session, context)
-        {
-            targets.push((address.channel.connection.shard, Target::Reply(address)));
-        }
-        if targets.len() > 1 && context.post.shard_count() > 1 {
-            targets.sort_by_key(|&(shard, _)| shard);
-        }
-        Ok(())
-    }
-}
-
-/// Comparing with an empty slice through `memcmp` is slow, and the default exchange's name is one.
-#[inline]
-fn same(one: &[u8], other: &[u8]) -> bool {
-    one.len() == other.len() && (one.is_empty() || one == other)
 }
 
 impl Channel {

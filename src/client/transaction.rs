@@ -5,7 +5,7 @@ use std::mem;
 use super::Context;
 use super::channel::{Channel, Waiting};
 use super::held::Held;
-use super::publish::Targets;
+use super::route::Targets;
 use super::session::Session;
 use crate::amqp::{Method, Refusal};
 use crate::message::{Message, View};

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use crate::admin::call::{Call, DONE, Reply};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::fields::Fields;
+use crate::admin::figures::Figure;
 use crate::admin::json::{merged, table_to_json, without_nulls};
 use crate::admin::listing::Row;
-use crate::admin::statistics::Figure;
 use crate::topology::{Exchange, ExchangeDefinition, Planner, Request, Topology, Vhost, VhostId};
 
 pub fn to_json(exchange: &ExchangeDefinition, vhost: &str) -> Value {

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use crate::admin::call::{Call, DONE, Reply};
 use crate::admin::error::{ApiError, ApiResult};
+use crate::admin::figures::{Figure, Reading};
 use crate::admin::json::merged;
-use crate::admin::statistics::{Figure, Reading, Statistics};
+use crate::admin::statistics::Statistics;
 use crate::admin::{About, NODE, RABBITMQ_VERSION, VERSION};
 use crate::routing::ExchangeKind;
 use crate::topology::{DELAYED_KIND, Planner, Role, Topology};

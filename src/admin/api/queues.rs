@@ -9,10 +9,11 @@ use crate::admin::NODE;
 use crate::admin::call::{Call, DONE, Reply};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::fields::Fields;
+use crate::admin::figures::{Figure, Reading};
 use crate::admin::json::{merged, table_to_json, value_to_json, without_nulls};
 use crate::admin::listing::{Key, Row};
 use crate::admin::session::Session;
-use crate::admin::statistics::{Figure, Reading, Statistics};
+use crate::admin::statistics::Statistics;
 use crate::amqp::{FieldTable, Method};
 use crate::queue::Loss;
 use crate::topology::{

@@ -6,7 +6,8 @@ use askama::Template;
 
 use super::facts::short;
 use super::history::{Sample, WINDOW};
-use crate::admin::statistics::{Figure, ShardStatistics};
+use crate::admin::figures::Figure;
+use crate::admin::statistics::ShardStatistics;
 
 /// Of the SVG's own grid.
 const WIDTH: f64 = 1000.0;

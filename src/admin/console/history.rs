@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use crate::admin::statistics::{RATE_PERIOD, Reading, ShardStatistics, Statistics};
+use crate::admin::figures::Reading;
+use crate::admin::statistics::{RATE_PERIOD, ShardStatistics, Statistics};
 use crate::message::QueueId;
 
 pub const WINDOW: Duration = Duration::from_secs(600);

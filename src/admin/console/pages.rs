@@ -18,8 +18,8 @@ use super::link::Link;
 use super::page::Page;
 use super::picture::Picture;
 use crate::admin::error::{ApiError, ApiResult};
+use crate::admin::figures::{Figure, Reading};
 use crate::admin::login::Guard;
-use crate::admin::statistics::{Figure, Reading};
 use crate::topology::{Destination, Topology, VhostId};
 
 const MESSAGES_SHOWN: usize = 20;

@@ -1,6 +1,6 @@
 //! The metrics of queues, connections and channels, in RabbitMQ's groups.
 
-use crate::admin::statistics::{Figure, Reading};
+use crate::admin::figures::{Figure, Reading};
 use crate::client::{ChannelStatus, ConnectionStatus};
 
 pub struct Metric<T> {

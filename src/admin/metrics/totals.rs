@@ -2,7 +2,8 @@
 
 use super::text::Text;
 use crate::admin::api::overview::file_descriptors;
-use crate::admin::statistics::{Figure, ShardStatistics, Statistics};
+use crate::admin::figures::Figure;
+use crate::admin::statistics::{ShardStatistics, Statistics};
 use crate::admin::{NODE, RABBITMQ_VERSION, State, VERSION};
 use crate::queue::Loss;
 use crate::topology::Topology;
