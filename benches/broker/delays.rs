@@ -105,23 +105,10 @@ pub fn behind_a_live_head(count: u64) {
     let (broker, mut random) = (start(), fastrand::Rng::with_seed(3));
     let (mut wire, mut due) = (connect(&broker), Vec::new());
     wire.declare("due");
-    let forwarding = [
-        ("x-dead-letter-exchange", Value::String(b"")),
-        ("x-dead-letter-routing-key", Value::String(b"due")),
-    ];
-    let arguments = FieldTable::from_iter(forwarding);
-    let (passive, exclusive, auto_delete, no_wait, arguments) =
-        (false, false, false, false, arguments.as_table());
-    wire.send(Method::QueueDeclare {
-        queue: "waiting",
-        passive,
-        durable: true,
-        exclusive,
-        auto_delete,
-        no_wait,
-        arguments,
-    });
-    wire.expect("queue.declare-ok");
+    wire.declare_with(
+        "waiting",
+        &[("x-dead-letter-exchange", "".into()), ("x-dead-letter-routing-key", "due".into())],
+    );
     wire.publish("", "waiting", b"head").consume("due", true);
     for number in 0..count {
         let lifetime_ms = random.u64(1000..3000);

@@ -12,7 +12,9 @@ use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
 use super::listing::Row;
 use super::login::is_member;
-use crate::topology::{Outcome, Planner, Request, Role, Topology, User, Vhost, VhostId};
+use crate::topology::{
+    OWNER, Outcome, Planner, Request, Role, Topology, User, Vhost, VhostId, exchange_spelt,
+};
 
 pub struct Call {
     pub state: Arc<State>,
@@ -69,9 +71,8 @@ impl Call {
         self.optional(name).expect("the route has the segments that its handler reads")
     }
 
-    /// A path cannot hold the empty name, so the default exchange is spelt `amq.default`.
     pub fn exchange_name(&self, segment: &str) -> &str {
-        Some(self.segment(segment)).filter(|name| *name != "amq.default").unwrap_or("")
+        exchange_spelt(self.segment(segment))
     }
 
     pub fn query(&self, name: &str) -> Option<&str> {
@@ -85,11 +86,7 @@ impl Call {
 
     /// For people to read.
     pub fn user_name(&self) -> &str {
-        if &*self.user.name == crate::topology::OWNER {
-            "(owner of the data folder)"
-        } else {
-            &self.user.name
-        }
+        if &*self.user.name == OWNER { "(owner of the data folder)" } else { &self.user.name }
     }
 
     pub fn flag(&self, name: &str) -> bool {

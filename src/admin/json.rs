@@ -3,7 +3,7 @@
 use serde_json::{Map, Value as Json, json};
 
 use super::error::{ApiError, ApiResult};
-use crate::amqp::{FieldTable, Table, Value};
+use crate::amqp::{ArrayWriter, FieldTable, SHORT_STRING_MAX, Table, TableWriter, Value};
 
 pub fn table_to_json(table: Table) -> Json {
     table
@@ -26,44 +26,40 @@ pub fn value_to_json(value: Value) -> Json {
 }
 
 pub fn table_from_json(object: &Map<String, Json>) -> ApiResult<FieldTable> {
+    if has_long_name(object) {
+        return Err(ApiError::bad_request(format!(
+            "the name of an argument or header may be at most {SHORT_STRING_MAX} bytes long"
+        )));
+    }
     let mut entries = Vec::new();
-    write_entries(object, &mut entries)?;
+    write_entries(object, &mut TableWriter::new(&mut entries));
     // Parsing applies the limit on nesting that clients' tables meet.
     let table = Table::parse(&entries).map_err(|malformed| ApiError::bad_request(malformed.to_string()))?;
     Ok(table.into())
 }
 
-fn write_entries(object: &Map<String, Json>, out: &mut Vec<u8>) -> ApiResult<()> {
-    for (name, value) in object {
-        let too_long =
-            |_| ApiError::bad_request("the name of an argument or header may be at most 255 bytes long");
-        out.push(u8::try_from(name.len()).map_err(too_long)?);
-        out.extend_from_slice(name.as_bytes());
-        write_value(value, out)?;
+/// The writer would cut it short.
+fn has_long_name(object: &Map<String, Json>) -> bool {
+    fn within(value: &Json) -> bool {
+        value.as_object().is_some_and(has_long_name) || value.as_array().into_iter().flatten().any(within)
     }
-    Ok(())
+    object.iter().any(|(name, value)| name.len() > SHORT_STRING_MAX || within(value))
 }
 
-fn write_value(value: &Json, out: &mut Vec<u8>) -> ApiResult<()> {
-    let mut inner = Vec::new();
-    let tag = match value {
-        Json::Array(items) => {
-            items.iter().try_for_each(|item| write_value(item, &mut inner)).map(|()| b'A')?
-        }
-        Json::Object(object) => write_entries(object, &mut inner).map(|()| b'F')?,
-        plain => {
-            let value = (plain.as_bool().map(Value::Bool))
-                .or(plain.as_i64().map(Value::I64))
-                .or(plain.as_f64().map(Value::F64))
-                .or(plain.as_str().map(Value::from));
-            value.unwrap_or(Value::Void).encode(out);
-            return Ok(());
-        }
+fn write_entries(object: &Map<String, Json>, table: &mut TableWriter) {
+    object.iter().for_each(|(name, value)| write_value(value, &mut table.named(name.as_bytes())));
+}
+
+fn write_value(value: &Json, out: &mut ArrayWriter) {
+    match value {
+        Json::Null => out.push(Value::Void),
+        Json::Bool(flag) => out.push(Value::Bool(*flag)),
+        Json::Number(number) => out
+            .push(number.as_i64().map(Value::I64).or(number.as_f64().map(Value::F64)).unwrap_or(Value::Void)),
+        Json::String(text) => out.push(text.as_str().into()),
+        Json::Array(items) => out.array(|array| items.iter().for_each(|item| write_value(item, array))),
+        Json::Object(object) => out.table(|table| write_entries(object, table)),
     };
-    out.push(tag);
-    out.extend_from_slice(&(inner.len() as u32).to_be_bytes());
-    out.append(&mut inner);
-    Ok(())
 }
 
 /// Adds the fields of `more` to `object`.
@@ -96,7 +92,7 @@ mod tests {
     #[test]
     fn what_amqp_cannot_carry_is_refused() {
         let deep = (0..100).fold(json!({}), |inner, _| json!({ "a": inner }));
-        for value in [deep, json!({ "n".repeat(256): 1 })] {
+        for value in [deep, json!({ "n".repeat(256): 1 }), json!({ "a": [{ "n".repeat(256): 1 }] })] {
             assert!(table_from_json(value.as_object().unwrap()).is_err());
         }
     }

@@ -66,28 +66,34 @@ pub fn paths() -> impl Iterator<Item = (&'static str, &'static str)> {
     ROUTES.iter().map(|route| (route.method.as_str(), route.path))
 }
 
+const fn route(method: Method, path: &'static str, guard: Guard, handler: Handler) -> Route {
+    Route { method, path, guard, handler, upload: None, is_logged: true }
+}
+
 const fn get(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::GET, path, guard, handler, upload: None, is_logged: true }
+    route(Method::GET, path, guard, handler)
 }
 
 const fn put(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::PUT, path, guard, handler, upload: None, is_logged: true }
+    route(Method::PUT, path, guard, handler)
 }
 
 const fn post(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::POST, path, guard, handler, upload: None, is_logged: true }
+    route(Method::POST, path, guard, handler)
 }
 
 const fn patch(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::PATCH, path, guard, handler, upload: None, is_logged: true }
+    route(Method::PATCH, path, guard, handler)
 }
 
 const fn upload(path: &'static str, guard: Guard, admit: Admit, handler: Handler) -> Route {
-    Route { method: Method::POST, path, guard, handler, upload: Some(admit), is_logged: true }
+    let mut route = post(path, guard, handler);
+    route.upload = Some(admit);
+    route
 }
 
 const fn delete(path: &'static str, guard: Guard, handler: Handler) -> Route {
-    Route { method: Method::DELETE, path, guard, handler, upload: None, is_logged: true }
+    route(Method::DELETE, path, guard, handler)
 }
 
 #[rustfmt::skip]

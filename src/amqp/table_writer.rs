@@ -35,8 +35,8 @@ impl<'a> TableWriter<'a> {
         Table(&self.out[self.start..])
     }
 
-    /// An entry is a name and then what an array's item is.
-    fn named(&mut self, name: &[u8]) -> ArrayWriter<'_> {
+    /// An entry is a name and then what an array's item is, so exactly one must follow.
+    pub fn named(&mut self, name: &[u8]) -> ArrayWriter<'_> {
         put_short_string(self.out, name);
         ArrayWriter::new(self.out)
     }

@@ -1,9 +1,7 @@
 //! Names for queues and connections that mean the same on every shard.
 
-use serde::{Deserialize, Serialize};
-
 /// Never reused, so a late message cannot reach a later queue of the same name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QueueId(pub u64);
 
 impl QueueId {

@@ -33,10 +33,10 @@ impl Loss {
 
     pub fn name(self) -> &'static str {
         match self {
-            Self::Rejected => "rejected",
-            Self::Expired => "expired",
-            Self::Maxlen => "maxlen",
-            Self::DeliveryLimit => "delivery_limit",
+            Self::Rejected => Reason::Rejected.name(),
+            Self::Expired => Reason::Expired.name(),
+            Self::Maxlen => Reason::Maxlen.name(),
+            Self::DeliveryLimit => Reason::DeliveryLimit.name(),
             Self::Unroutable => "unroutable",
             Self::Cycle => "cycle",
             Self::Duplicate => "duplicate",

@@ -9,25 +9,23 @@ mod topic;
 
 use std::hash::Hash;
 
-use serde::{Deserialize, Serialize};
-
 use self::consistent_hash::{ConsistentHash, Subject};
 use self::direct::Direct;
 use self::fanout::Fanout;
 use self::headers::Headers;
 pub use self::headers::with_comparable;
 use self::topic::Topic;
-use crate::amqp::{FieldTable, Properties, Refusal};
+use crate::amqp::{FieldTable, Properties, Refusal, SHORT_STRING_MAX};
 
-/// What a short string holds. It also bounds the depth of the topic trie.
-const KEY_BYTES_MAX: usize = 255;
+/// It also bounds the depth of the topic trie.
+const KEY_BYTES_MAX: usize = SHORT_STRING_MAX;
 
 /// Whatever names a queue or an exchange.
 pub trait Destination: Copy + Eq + Hash {}
 
 impl<D: Copy + Eq + Hash> Destination for D {}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ExchangeKind {
     Direct,
     Fanout,

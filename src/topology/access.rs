@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::exchange_arguments::ALTERNATE;
 use super::values::text;
-use super::{BindingRequest, PasswordHash, Request, TopicPermission, Topology, VhostId, strip_line_breaks};
+use super::{
+    BindingRequest, PasswordHash, Request, TopicPermission, Topology, VhostId, spell_exchange,
+    strip_line_breaks,
+};
 use crate::amqp::{Refusal, ReplyCode};
 
 /// Stands for the name of a server-named queue, which is chosen only after the check.
@@ -78,8 +81,7 @@ impl Topology {
     ) -> Result<(), Refusal> {
         let (what, name) = match resource {
             Resource::Queue(name) => ("queue", name),
-            Resource::Exchange("") => ("exchange", "amq.default"),
-            Resource::Exchange(name) => ("exchange", name),
+            Resource::Exchange(name) => ("exchange", spell_exchange(name)),
         };
         let grant = self.vhost_by_id(vhost).and_then(|vhost| vhost.permission(user));
         let pattern = grant.map(|grant| match access {

@@ -41,7 +41,9 @@ pub use password::{HashAlgorithm, PasswordHash};
 pub use pattern::Pattern;
 pub use planner::Planner;
 pub use policy::{ApplyTo, Policies, Policy, PolicyBook, PolicyClass};
-pub use request::{BindingRequest, Outcome, Reply, Request, strip_line_breaks};
+pub use request::{
+    BindingRequest, Outcome, Reply, Request, exchange_spelt, spell_exchange, strip_line_breaks,
+};
 pub use route::{Routes, delay_of};
 pub use settings::{
     DeadLetter, Deduplication, DeliveryLimit, Effective, Overflow, QUORUM_DELIVERY_LIMIT, QueueSettings,

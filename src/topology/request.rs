@@ -72,3 +72,15 @@ pub type Outcome = Result<Reply, Refusal>;
 pub fn strip_line_breaks(name: &str) -> Cow<'_, str> {
     if name.contains(['\r', '\n']) { name.replace(['\r', '\n'], "").into() } else { name.into() }
 }
+
+/// Stands for the default exchange in permissions and paths, where an empty name would not do.
+const DEFAULT_EXCHANGE: &str = "amq.default";
+
+pub fn spell_exchange(name: &str) -> &str {
+    if name.is_empty() { DEFAULT_EXCHANGE } else { name }
+}
+
+/// Undoes [`spell_exchange`].
+pub fn exchange_spelt(spelling: &str) -> &str {
+    if spelling == DEFAULT_EXCHANGE { "" } else { spelling }
+}

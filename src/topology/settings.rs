@@ -99,6 +99,16 @@ pub enum Source {
     OperatorPolicy,
 }
 
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Argument => "argument",
+            Self::Policy => "policy",
+            Self::OperatorPolicy => "operator_policy",
+        }
+    }
+}
+
 /// The value in force for one argument, and where it comes from.
 #[derive(Clone, Copy, Debug)]
 pub struct Effective<'a> {

@@ -4,7 +4,8 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
 use leveret::amqp::{
-    ContentHeader, Frame, FrameKind, Method, PROTOCOL_HEADER, Properties, Table, write_content,
+    ContentHeader, FieldTable, Frame, FrameKind, Method, PROTOCOL_HEADER, Properties, Table, Value,
+    write_content,
 };
 
 use super::PATIENCE;
@@ -97,6 +98,15 @@ impl<S: Read + Write> Wire<S> {
     /// Declares a durable queue, and gives the number of its ready messages.
     pub fn declare(&mut self, queue: &str) -> u32 {
         self.send(declaration(queue, false, false)).declared()
+    }
+
+    pub fn declare_with(&mut self, queue: &str, arguments: &[(&str, Value)]) {
+        let (table, mut method) =
+            (FieldTable::from_iter(arguments.iter().copied()), declaration(queue, false, false));
+        if let Method::QueueDeclare { arguments, .. } = &mut method {
+            *arguments = table.as_table();
+        }
+        self.send(method).declared();
     }
 
     pub fn count(&mut self, queue: &str) -> u32 {

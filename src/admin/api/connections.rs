@@ -32,10 +32,8 @@ pub struct ChannelRow {
 impl ConnectionRow {
     pub fn new(client: Client, topology: &Topology) -> Self {
         let ConnectionStatus { peer, identity, .. } = &client.status;
-        let [remote, local] = [peer.remote, peer.local]
-            .map(|end| std::net::SocketAddr::new(end.ip().to_canonical(), end.port()));
         Self {
-            name: format!("{remote} -> {local}"),
+            name: format!("{} -> {}", peer.remote, peer.local),
             vhost: topology.vhost_name(identity.vhost).into(),
             client,
         }
@@ -49,9 +47,14 @@ impl ConnectionRow {
         })
     }
 
+    /// What the client calls it.
+    fn given_name(&self) -> Option<&str> {
+        self.client.status.client_properties.get("connection_name")?.as_str()
+    }
+
     fn summary(&self) -> Value {
         let remote = self.client.status.peer.remote;
-        json!({ "name": self.name, "peer_host": remote.ip().to_canonical(), "peer_port": remote.port() })
+        json!({ "name": self.name, "peer_host": remote.ip(), "peer_port": remote.port() })
     }
 }
 
@@ -65,9 +68,7 @@ impl Row for ConnectionRow {
     }
 
     fn other_names(&self) -> [&str; 2] {
-        let status = &self.client.status;
-        let given = status.client_properties.get("connection_name").and_then(|name| name.as_str());
-        [&status.identity.user, given.unwrap_or("")]
+        [&self.client.status.identity.user, self.given_name().unwrap_or("")]
     }
 
     fn to_json(&self) -> Value {
@@ -75,13 +76,13 @@ impl Row for ConnectionRow {
         let details = without_nulls(json!({
             "vhost": self.vhost,
             "user": status.identity.user,
-            "user_provided_name": status.client_properties.get("connection_name").and_then(|name| name.as_str()),
+            "user_provided_name": self.given_name(),
             "node": NODE,
             "shard": status.id.shard,
             "type": "network",
             "protocol": "AMQP 0-9-1",
             "state": status.state,
-            "host": status.peer.local.ip().to_canonical(),
+            "host": status.peer.local.ip(),
             "port": status.peer.local.port(),
             "ssl": status.peer.tls,
             "peer_cert_subject": status.peer.certificate_name,

@@ -17,8 +17,8 @@ use crate::admin::statistics::Statistics;
 use crate::amqp::{FieldTable, Method};
 use crate::queue::Loss;
 use crate::topology::{
-    DeliveryLimit, Planner, Policy, QUORUM_DELIVERY_LIMIT, QueueDefinition, QueueKind, Request, Source,
-    Topology, Vhost, VhostId, effective_arguments,
+    DeliveryLimit, Planner, Policy, QUORUM_DELIVERY_LIMIT, QueueDefinition, QueueKind, Request, Topology,
+    Vhost, VhostId, effective_arguments, strip_line_breaks,
 };
 
 /// As definitions have it. RabbitMQ writes the type among the arguments.
@@ -93,12 +93,7 @@ impl QueueRow {
     fn details(&self) -> Value {
         let (queue, policies) = (&self.definition, &self.definition.policies);
         let effective = effective_arguments(queue.kind, &queue.arguments, policies).map(|setting| {
-            let source = match setting.source {
-                Source::Argument => "argument",
-                Source::Policy => "policy",
-                Source::OperatorPolicy => "operator_policy",
-            };
-            (setting.name, json!({ "value": value_to_json(setting.value), "source": source }))
+            (setting.name, json!({ "value": value_to_json(setting.value), "source": setting.source.name() }))
         });
         json!({
             "effective_arguments": effective.collect::<Value>(),
@@ -193,7 +188,7 @@ pub async fn get(call: Arc<Call>) -> ApiResult<Reply> {
 
 pub fn put(call: &Call, planner: &mut Planner) -> ApiResult<Reply> {
     let vhost = call.target_vhost(planner.topology())?;
-    if crate::topology::strip_line_breaks(call.segment("queue")).is_empty() {
+    if strip_line_breaks(call.segment("queue")).is_empty() {
         return Err(ApiError::bad_request("a queue needs a name"));
     }
     let existed = find(call, planner.topology()).is_ok();

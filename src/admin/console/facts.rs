@@ -3,19 +3,14 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use bytesize::ByteSize;
+use indicatif::HumanCount;
 use serde_json::Value;
 
 use super::form::write_value;
 
 /// With commas between the thousands.
 pub fn count(number: f64) -> String {
-    let digits = format!("{:.0}", number.abs());
-    let mut text = String::from(if number <= -1.0 { "-" } else { "" });
-    for (index, digit) in digits.chars().enumerate() {
-        text.extend((index > 0 && (digits.len() - index).is_multiple_of(3)).then_some(','));
-        text.push(digit);
-    }
-    text
+    format!("{}{}", if number <= -1.0 { "-" } else { "" }, HumanCount(number.abs().round() as u64))
 }
 
 /// To about three digits.

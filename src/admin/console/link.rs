@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::facts::Facts;
 use super::form::Parameters;
+use crate::topology::spell_exchange;
 
 #[derive(Clone)]
 pub struct Link {
@@ -20,8 +21,7 @@ impl Link {
 
     /// The page of a `queue` or an `exchange`.
     pub fn object(kind: impl AsRef<str>, vhost: impl AsRef<str>, name: impl AsRef<str>) -> Self {
-        let name = Some(name.as_ref()).filter(|name| !name.is_empty()).unwrap_or("amq.default");
-        Self::to(&kind).with("vhost", vhost).with(kind, name)
+        Self::to(&kind).with("vhost", vhost).with(kind, spell_exchange(name.as_ref()))
     }
 
     /// Where a form goes that calls a route such as `PUT /api/users/{user}`.

@@ -20,7 +20,7 @@ use super::picture::Picture;
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::figures::{Figure, Reading};
 use crate::admin::login::Guard;
-use crate::topology::{Destination, Topology, VhostId};
+use crate::topology::{Destination, Topology, VhostId, exchange_spelt, spell_exchange};
 
 const MESSAGES_SHOWN: usize = 20;
 const BODY_BYTES_SHOWN: &str = "16384";
@@ -222,8 +222,7 @@ fn subject(page: &Page, topology: &Topology) -> ApiResult<(VhostId, Destination)
     let found = match (page.path.as_str(), page.param("exchange")) {
         ("queue", _) => topology.queue(vhost, page.param("queue")).map(|queue| Destination::Queue(queue.id)),
         (_, name) => {
-            let name = if name == "amq.default" { "" } else { name };
-            topology.exchange(vhost, name).map(|exchange| Destination::Exchange(exchange.id))
+            topology.exchange(vhost, exchange_spelt(name)).map(|exchange| Destination::Exchange(exchange.id))
         }
     };
     Ok((vhost, found.ok_or_else(ApiError::missing)?))
@@ -232,8 +231,7 @@ fn subject(page: &Page, topology: &Topology) -> ApiResult<(VhostId, Destination)
 /// Draws the routes and, if one was asked for, explains a message that is published to `from`.
 async fn routes(page: &Page, from: &str, data: &mut Value) -> ApiResult<Picture> {
     if page.is("explain", "true") {
-        let parameters =
-            page.parameters.clone().with("exchange", if from.is_empty() { "amq.default" } else { from });
+        let parameters = page.parameters.clone().with("exchange", spell_exchange(from));
         data["explained"] = or_refusal(page.ask(&format!("POST {EXCHANGE}/explain"), &parameters).await);
     }
     let topology = page.state.control.topology().await;

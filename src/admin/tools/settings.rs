@@ -72,15 +72,15 @@ fn set(call: &Call, changes: &FieldTable, planner: &mut Planner) -> ApiResult<(Q
 fn to_json(queue: &QueueDefinition) -> Value {
     let (policies, changeable) = (&queue.policies, Vec::from_iter(live_arguments(queue.kind)));
     let settings = effective_arguments(queue.kind, &queue.arguments, policies).map(|setting| {
-        let (source, policy) = match setting.source {
-            Source::Argument => ("argument", None),
-            Source::Policy => ("policy", policies.user.as_ref()),
-            Source::OperatorPolicy => ("operator_policy", policies.operator.as_ref()),
+        let policy = match setting.source {
+            Source::Argument => None,
+            Source::Policy => policies.user.as_ref(),
+            Source::OperatorPolicy => policies.operator.as_ref(),
         };
         json!({
             "name": setting.name,
             "value": value_to_json(setting.value),
-            "source": source,
+            "source": setting.source.name(),
             "policy": policy.map(|policy| &policy.name),
             "changeable": changeable.contains(&setting.name),
         })

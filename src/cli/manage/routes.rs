@@ -10,6 +10,7 @@ use serde_json::json;
 use super::output::Column;
 use super::tools::Explain;
 use super::{Field, Outcome, Session, field, object, path};
+use crate::topology::spell_exchange;
 
 const EXCHANGES: &[Column] = &[
     ("vhost", "/vhost"),
@@ -101,14 +102,9 @@ pub struct Binding {
     to_exchange: bool,
 }
 
-/// The API's name for an exchange.
-pub fn named(exchange: &str) -> &str {
-    if exchange.is_empty() { "amq.default" } else { exchange }
-}
-
 impl ExchangeCommand {
     pub(super) fn run(self, session: &Session) -> Outcome {
-        let item = |exchange: &str| session.item("exchanges", named(exchange));
+        let item = |exchange: &str| session.item("exchanges", spell_exchange(exchange));
         match self {
             Self::List => session.list(&session.all("exchanges"), EXCHANGES),
             Self::Explain(explain) => explain.run(session),
@@ -158,7 +154,7 @@ impl BindingCommand {
         };
         let Binding { source, destination, arguments, key, to_exchange } = binding;
         let kind = if to_exchange { "e" } else { "q" };
-        let between = path(&["bindings", session.vhost(), "e", named(&source), kind, &destination]);
+        let between = path(&["bindings", session.vhost(), "e", spell_exchange(&source), kind, &destination]);
         let arguments = object(arguments);
         if adding {
             session.api.post(&between, json!({ "routing_key": key, "arguments": arguments }))?;

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::{duration, items, number};
 use crate::cli::manage::output::cell;
-use crate::cli::manage::routes::named;
 use crate::cli::manage::{Field, Outcome, Session, field, object};
+use crate::topology::spell_exchange;
 
 #[derive(Args)]
 pub struct Explain {
@@ -28,7 +28,7 @@ fn text_field(text: &str) -> Result<Field, String> {
 
 impl Explain {
     pub(in crate::cli::manage) fn run(self, session: &Session) -> Outcome {
-        let route = format!("{}/explain", session.item("exchanges", named(&self.exchange)));
+        let route = format!("{}/explain", session.item("exchanges", spell_exchange(&self.exchange)));
         let request = json!({ "routing_key": self.key, "headers": object(self.headers), "properties": object(self.properties) });
         let reply = session.api.post(&route, request)?;
         session.report(&reply, || {
