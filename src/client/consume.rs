@@ -180,7 +180,7 @@ impl Channel {
             Source { exclusive, arguments: arguments.into(), ..Source::new(queue, no_ack, context) };
         source.share = Some(session.admit_consumer(arguments.as_bytes().len())?);
         source.pace.prefetch = if no_ack { 0 } else { self.prefetch.per_consumer };
-        source.pace.channel_wide = self.prefetch.channel_wide;
+        source.pace.channel_wide = self.prefetch.allowance(no_ack);
 
         let arguments = Arguments(arguments, &described);
         let priority = arguments.read("x-priority", |value| value.as_integer())?.unwrap_or(0);

@@ -23,6 +23,13 @@ pub(super) struct Prefetch {
     pub unanswered: usize,
 }
 
+impl Prefetch {
+    /// A no-ack consumer is stopped by a full channel-wide prefetch, but takes up none of it.
+    pub fn allowance(&self, no_ack: bool) -> u16 {
+        if no_ack && self.channel_wide > 0 { u16::MAX } else { self.channel_wide }
+    }
+}
+
 impl Channel {
     pub fn set_prefetch(&mut self, count: u16, global: bool, session: &mut Session, context: &mut Context) {
         // As in RabbitMQ, a plain qos also lifts the channel-wide limit.
@@ -35,7 +42,11 @@ impl Channel {
             let source = &mut self.sources[slot as usize];
             let pace = Pace {
                 prefetch: if follows && !source.no_ack { count } else { source.pace.prefetch },
-                channel_wide: if source.can_be_metered() { self.prefetch.channel_wide } else { 0 },
+                channel_wide: if source.can_be_metered() {
+                    self.prefetch.allowance(source.no_ack)
+                } else {
+                    0
+                },
             };
             if let Some(consumer) = source.consumer.filter(|_| pace != source.pace) {
                 source.pace = pace;

@@ -3,6 +3,7 @@
 use std::mem;
 
 use super::Engine;
+use super::doorway::{Publish, without_queue};
 use crate::message::{QueueId, Unpacked};
 use crate::queue::{Answer, ChannelId, Command, Event, Intake, Operation, Origin};
 
@@ -27,31 +28,30 @@ impl Engine {
             unreachable!("commands start with their sender")
         };
         // What became of the publishes since the last confirm.
-        let mut outcome = Intake::default();
+        let (mut outcome, mut ballot) = (Intake::default(), None);
         for command in commands {
             match (command, &origin) {
-                (&Command::From(next), _) => (origin, outcome) = (next, Intake::default()),
+                (&Command::From(next), _) => (origin, outcome, ballot) = (next, Intake::default(), None),
                 (&Command::Publish { queue, message, durable, needs_room }, _) => {
-                    // A queue that was deleted meanwhile drops a client's message, as if that had come a moment
-                    // later. A move goes back to its source, to be routed again.
                     let Some(hosted) = self.queues.get_mut(&queue) else {
-                        outcome.refused |= matches!(origin, Origin::Queue(_));
+                        outcome |= without_queue(origin);
                         continue;
                     };
-                    let queue = hosted.mark(&mut self.dirty);
-                    let message = parcel.message(message);
-                    if needs_room && !queue.has_room_for(&message, &mut self.shared) {
-                        outcome.refused = true;
-                        continue;
+                    hosted.mark(&mut self.dirty);
+                    let publish = Publish { origin, message: parcel.message(message), durable, needs_room };
+                    if hosted.doorway.is_some()
+                        || hosted.queue.is_undecided_on(&publish.message, &mut self.shared)
+                    {
+                        self.hold_publish(queue, publish, ballot.get_or_insert_default());
+                    } else {
+                        outcome |= publish.enter(&mut hosted.queue, &mut self.shared);
                     }
-                    let intake = queue.publish(origin, &message, durable, &mut self.shared);
-                    outcome.refused |= intake.refused;
-                    outcome.durable |= intake.durable;
                 }
                 (Command::Sync, _) => outcome.durable = true,
-                (&Command::Confirm { sequence }, _) => {
-                    self.confirm(origin, sequence, mem::take(&mut outcome))
-                }
+                (&Command::Confirm { sequence }, _) => match ballot.take() {
+                    None => self.confirm(origin, sequence, mem::take(&mut outcome)),
+                    Some(ballot) => self.close_ballot(ballot, origin, sequence, mem::take(&mut outcome)),
+                },
                 (&Command::Reply { to, serial, message }, _) => {
                     let outbox = self.shared.post.to(Origin::Channel(to));
                     let message = outbox.packer.share(&parcel.message(message));
@@ -67,7 +67,7 @@ impl Engine {
     }
 
     #[inline]
-    fn confirm(&mut self, origin: Origin, sequence: u64, outcome: Intake) {
+    pub(super) fn confirm(&mut self, origin: Origin, sequence: u64, outcome: Intake) {
         let accepted = !outcome.refused;
         let confirmed = Event::Confirmed { first: sequence, count: 1, accepted };
         let waiting = if matches!(origin, Origin::Queue(_)) && self.shared.store.is_congested() {
@@ -94,6 +94,9 @@ impl Engine {
             self.work(id);
         }
         match self.queues.get_mut(&id) {
+            Some(hosted) if hosted.doorway.is_some() && operation.is_request() => {
+                self.hold_request(id, channel, operation)
+            }
             Some(hosted) => hosted.mark(&mut self.dirty).operate(channel, operation, &mut self.shared),
             None => operation
                 .answer_when_gone()

@@ -3,6 +3,7 @@
 mod alarm_clock;
 mod clients;
 mod commands;
+mod doorway;
 mod envelope;
 mod inspect;
 mod queues;

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::Engine;
 use super::alarm_clock::{AlarmClock, Sleeper};
+use super::doorway::Doorway;
 use crate::message::QueueId;
 use crate::queue::errand::{Callback, Task};
 use crate::queue::{Event, Queue};
@@ -15,6 +16,7 @@ use crate::topology::QueueDefinition;
 
 pub(super) struct Hosted {
     pub queue: Queue,
+    pub doorway: Option<Box<Doorway>>,
     alarm_clock: AlarmClock,
     /// It has had commands since it last worked.
     pub is_dirty: bool,
@@ -78,6 +80,7 @@ impl Engine {
         let (id, queue) = (definition.id, Queue::new(definition, lanes, &mut self.shared));
         let hosted = Hosted {
             queue,
+            doorway: None,
             alarm_clock: AlarmClock::default(),
             is_dirty: false,
             is_busy: false,
@@ -101,6 +104,9 @@ impl Engine {
             hosted.alarm_clock.cancel(&mut self.wheel);
             self.note_deleted(hosted.queue.definition(), hosted.queue.counters(), hosted.was_reported);
             hosted.queue.delete(&mut self.shared);
+            if let Some(doorway) = hosted.doorway {
+                self.dismiss(*doorway);
+            }
         }
     }
 
@@ -133,7 +139,11 @@ impl Engine {
 
     /// Lets a queue work, if it has anything new.
     pub(super) fn work(&mut self, id: QueueId) {
-        let Some(hosted) = self.queues.get_mut(&id).filter(|hosted| hosted.is_dirty) else { return };
+        let Some(mut hosted) = self.queues.get_mut(&id).filter(|hosted| hosted.is_dirty) else { return };
+        if hosted.doorway.is_some() {
+            self.admit(id);
+            hosted = self.queues.get_mut(&id).expect("only the topology removes a queue");
+        }
         hosted.is_dirty = false;
         if !mem::replace(&mut hosted.has_news, true) {
             self.news.changed.push_back(id);

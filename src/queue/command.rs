@@ -67,7 +67,7 @@ pub enum Command {
     Queue(QueueId, Operation),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Operation {
     Settle {
         consumer: Option<ConsumerSlot>,
@@ -137,11 +137,11 @@ impl Verdict {
 pub struct Pace {
     /// 0 means no limit of the client's.
     pub prefetch: u16,
-    /// The channel's own prefetch. Unless it is 0, each delivery needs a grant.
+    /// The most that the channel's own prefetch lets it hold. Unless it is 0, each delivery needs a grant.
     pub channel_wide: u16,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Subscription {
     pub source: SourceSlot,
     pub pace: Pace,

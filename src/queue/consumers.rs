@@ -92,6 +92,10 @@ pub(super) struct Consumers {
     reserved_at_ms: u64,
     /// Those for whom messages are reserved, in the order of their turns. It may name some that have left.
     askers: VecDeque<ConsumerSlot>,
+    /// How many have ever joined `askers`.
+    asks: u64,
+    /// The last ask that was out when the queue passed its length limit.
+    awaited_ask: Option<u64>,
 }
 
 impl Consumers {
@@ -248,7 +252,6 @@ impl Consumers {
         self.reserved -= u64::from(count);
     }
 
-    /// The channel's answer. After a grant of none the consumer goes on waiting.
     /// The answer that may be acted on now. Channels answer in any order, but consumers keep their turns.
     pub fn next_answer(&mut self) -> Option<(ConsumerSlot, u32)> {
         loop {
@@ -266,6 +269,18 @@ impl Consumers {
         self.all[slot as usize].reserved > 0
     }
 
+    /// Whether a queue that is over its limit must not drop its head yet, since that may be about to be
+    /// delivered. It waits only for those who had asked by then, or a busy consumer would lift the limit.
+    pub fn may_claim_head(&mut self) -> bool {
+        let answered = self.asks - self.askers.len() as u64;
+        answered < *self.awaited_ask.get_or_insert(self.asks) && self.reserved > 0
+    }
+
+    pub fn note_within_limit(&mut self) {
+        self.awaited_ask = None;
+    }
+
+    /// The channel's answer. After a grant of none the consumer goes on waiting.
     pub fn grant(&mut self, slot: ConsumerSlot, count: u32) {
         self.release_reserved(slot);
         self.get(slot).grant = count;
@@ -330,7 +345,10 @@ impl Consumers {
         (consumer.state, consumer.reserved) = (State::Asking, wanted.min(room));
         self.reserved_at_ms = now_ms;
         self.reserved += u64::from(consumer.reserved);
-        self.askers.extend((consumer.reserved > 0).then_some(slot));
+        if consumer.reserved > 0 {
+            self.askers.push_back(slot);
+            self.asks += 1;
+        }
         self.ready.pop();
     }
 

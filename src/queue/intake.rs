@@ -1,5 +1,7 @@
 //! How a message enters a queue, and the limits on how many may be there.
 
+use std::ops::BitOrAssign;
+
 use super::backlog::{Next, span_of};
 use super::death::Reason;
 use super::deduplication::Deduplicator;
@@ -20,6 +22,14 @@ pub struct Intake {
     pub refused: bool,
     /// Its confirm must wait for the disk.
     pub durable: bool,
+}
+
+impl BitOrAssign for Intake {
+    #[inline]
+    fn bitor_assign(&mut self, other: Self) {
+        self.refused |= other.refused;
+        self.durable |= other.durable;
+    }
 }
 
 impl Queue {
@@ -93,9 +103,16 @@ impl Queue {
     }
 
     /// A stream always has: its limits are its retention.
-    #[cold]
     pub fn has_room_for(&mut self, message: &Message, context: &mut Context) -> bool {
         self.stream.is_some() || !self.is_full_for(message.view().body.len(), context)
+    }
+
+    /// Whether it is full for this message unless a channel grants what one of its consumers has asked for.
+    #[inline]
+    pub fn is_undecided_on(&mut self, message: &Message, context: &mut Context) -> bool {
+        self.definition.settings.overflow != Overflow::DropHead
+            && !self.has_room_for(message, context)
+            && self.consumers.reserved() > 0
     }
 
     fn is_full_for(&mut self, body_bytes: usize, context: &mut Context) -> bool {
@@ -152,12 +169,15 @@ impl Queue {
     pub(super) fn enforce_length(&mut self, context: &mut Context) {
         while self.definition.settings.overflow == Overflow::DropHead
             && self.exceeds_limits(self.unreserved())
-            && self.step()
-            && let Next::Ready(taken) = self.backlog.take(false, &mut context.store)
         {
+            if self.consumers.may_claim_head() || !self.step() {
+                return;
+            }
+            let Next::Ready(taken) = self.backlog.take(false, &mut context.store) else { return };
             let expired = self.has_expired(&taken.entry, context.now.clock_ms);
             let reason = if expired { Reason::Expired } else { Reason::Maxlen };
             self.die(taken.lane, span_of(&taken.entry), reason, context);
         }
+        self.consumers.note_within_limit();
     }
 }

@@ -13,6 +13,11 @@ impl Operation {
         !matches!(self, Self::Settle { .. } | Self::Cancel { .. })
     }
 
+    /// Whether its channel waits for an answer.
+    pub fn is_request(&self) -> bool {
+        matches!(self.answer_when_gone(), Some(Event::Answer(_)))
+    }
+
     /// What the sender hears if the queue is no more.
     pub fn answer_when_gone(&self) -> Option<Event> {
         match *self {
@@ -29,10 +34,8 @@ impl Operation {
 impl Queue {
     #[inline]
     pub fn operate(&mut self, channel: ChannelId, operation: &Operation, context: &mut Context) {
-        if self.condemned
-            && let Some(gone @ Event::Answer(_)) = operation.answer_when_gone()
-        {
-            return context.post.tell(channel, gone);
+        if self.condemned && operation.is_request() {
+            return context.post.tell(channel, Event::Answer(Answer::Gone));
         }
         let answer = match *operation {
             Operation::Settle { consumer, lane, verdict, span } => {
