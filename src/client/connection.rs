@@ -6,6 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::channel::{Channel, State};
+use super::channel_count::Counted;
 use super::flow::Flow;
 use super::handshake::HANDSHAKE_FRAME_MAX;
 use super::output::Output;
@@ -49,6 +50,8 @@ pub struct Connection {
     pub(super) peer: Peer,
     pub(super) phase: Phase,
     pub(super) channels: HashMap<u16, Box<Channel>>,
+    /// One for each of them, against its user's limit.
+    pub(super) counted: Vec<Counted>,
     /// Input that is not a whole frame yet, or that has to wait. The first `parsed` bytes are done with.
     pub(super) input: Vec<u8>,
     pub(super) parsed: usize,
@@ -104,6 +107,7 @@ impl Connection {
             peer,
             phase: Phase::ProtocolHeader,
             channels: HashMap::default(),
+            counted: Vec::new(),
             input: Vec::new(),
             parsed: 0,
             is_stalled: false,
@@ -267,6 +271,7 @@ impl Connection {
             if matches!(channel.state, State::Closed) && channel.deferred.is_empty() {
                 self.next_epoch = self.next_epoch.max(channel.id.epoch);
                 self.channels.remove(&number);
+                self.counted.pop();
             }
         }
         self.session.send_gets(context);

@@ -112,15 +112,19 @@ impl Connection {
     }
 
     /// Like RabbitMQ, this limits how many channels there are, and not their numbers.
-    fn admit_channel(&self, context: &Context) -> Handled {
-        let user = context.topology.user(&self.session.identity.user);
-        let limit = user.and_then(|user| user.max_channels).unwrap_or(u32::MAX).min(self.channel_max.into());
-        if self.channels.len() < limit as usize {
-            return Ok(());
+    fn admit_channel(&mut self, context: &Context) -> Handled {
+        let refuse = |whose: &str, limit: u32| {
+            let text = format!("number of channels opened has reached the limit of this {whose} ({limit})");
+            Fault::with(ReplyCode::NotAllowed, text, Method::ChannelOpen.id())
+        };
+        if self.channels.len() >= self.channel_max.into() {
+            return Err(refuse("connection", self.channel_max.into()));
         }
-        let text =
-            format!("number of channels opened has reached the limit of this connection or user ({limit})");
-        Err(Fault::with(ReplyCode::NotAllowed, text, Method::ChannelOpen.id()))
+        let user = &self.session.identity.user;
+        let limit = context.topology.user(user).and_then(|user| user.max_channels).unwrap_or(u32::MAX);
+        self.counted
+            .push(context.settings.channel_counts.add(user, limit).ok_or_else(|| refuse("user", limit))?);
+        Ok(())
     }
 
     /// Hands a run of frames to one channel.

@@ -2,6 +2,7 @@
 
 mod assembly;
 mod channel;
+mod channel_count;
 mod closing;
 mod confirms;
 mod connection;

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::LoginGuard;
+use super::channel_count::ChannelCounts;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mechanism {
@@ -33,6 +34,7 @@ pub struct Settings {
     pub consumer_timeout_ms: Option<u64>,
     pub mechanisms: Vec<Mechanism>,
     pub logins: Arc<LoginGuard>,
+    pub channel_counts: Arc<ChannelCounts>,
 }
 
 /// RabbitMQ's defaults.
@@ -47,6 +49,7 @@ impl Default for Settings {
             consumer_timeout_ms: Some(30 * 60 * 1000),
             mechanisms: vec![Mechanism::Plain, Mechanism::AmqPlain],
             logins: Arc::default(),
+            channel_counts: Arc::default(),
         }
     }
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use leveret::amqp::{FieldTable, Method, Table};
 use serde_json::json;
 
-use crate::support::Broker;
 use crate::support::http::Api;
 use crate::support::wire::{Wire, declaration};
+use crate::support::{Broker, eventually};
 
 /// Each has permissions in the vhost `v`, except those whose name ends in `-outside`.
 const USERS: [&str; 10] = [
@@ -305,4 +305,25 @@ fn changes_of_access_reach_live_connections() {
         admin.expect(204, line, "");
         assert!(matches!(wire.next(), Method::ConnectionClose { reply_code: 320, .. }), "{line}");
     }
+}
+
+#[test]
+fn a_users_channels_count_together_over_all_connections() {
+    let broker = Broker::start(3);
+    add_user(&broker.api(), "app", "", "%2F", [".*"; 3]);
+    let connect = || Wire::dial(broker.amqp()).log_in("app", "secret", "/");
+    let (mut first, second) = (connect().unwrap(), connect().unwrap());
+    broker.api().put("user-limits/app/max-channels", json!({ "value": 2 }));
+    assert!(connect().err().unwrap().to_string().contains("limit of this user (2)"));
+    broker.wire();
+
+    first.send(Method::ChannelClose { reply_code: 200, reply_text: "", class_id: 0, method_id: 0 });
+    first.expect("channel.close-ok");
+    let _third = connect().unwrap();
+    assert!(matches!(
+        first.send(Method::ChannelOpen).next(),
+        Method::ConnectionClose { reply_code: 530, .. }
+    ));
+    drop(second);
+    eventually("a lost connection's channel counts no more", || connect().ok());
 }
