@@ -1,6 +1,7 @@
 """Compares Leveret with the RabbitMQ at a URL, on seeded sequences of operations."""
 
 import argparse
+import signal
 import sys
 from collections import Counter
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from pathlib import Path
 
 sys.path += [str(Path(__file__).resolve().parents[1] / folder) for folder in ("conformance", "support")]
 
-from compare import LONG_PAUSES, is_unanimous, run, shrink
+from compare import is_unanimous, run, shrink
 from generate import Generator
 from leveret import Leveret
 
@@ -50,6 +51,8 @@ def main():
     with ExitStack() as stack:
         urls = [options.url] + [stack.enter_context(Leveret(shards)).url for shards in options.shards]
         names = ["RabbitMQ"] + [f"--shards {shards}" for shards in options.shards]
+        # Blocked, it still resumes the process, and stays pending for `run` to see.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCONT})
         outcomes, tally = Counter(), Counter()
         for seed in range(options.seed, options.seed + options.count):
             steps = Generator(seed).sequence(options.length)
@@ -58,7 +61,7 @@ def main():
             except Exception as error:
                 error.add_note(f"Seed {seed}, with {dict(zip(names, urls, strict=True))}")
                 raise
-            again = first and run(urls, steps, LONG_PAUSES)
+            again = first and run(urls, steps)
             outcomes["differed" if again else "differed once only" if first else "agreed"] += 1
             if first:
                 if not again:
@@ -71,7 +74,7 @@ def main():
             if outcomes.total() % 100 == 0:
                 print(f"Up to seed {seed}: {dict(outcomes)}")
         print(f"{dict(outcomes)}\nCompared: {dict(tally.most_common())}")
-        return bool(outcomes["differed"])
+        return outcomes["agreed"] < outcomes.total()
 
 
 sys.exit(main())

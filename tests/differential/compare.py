@@ -1,18 +1,22 @@
 """Runs a sequence on several brokers in lockstep, and shrinks one on which they differ."""
 
+import signal
 import time
 import uuid
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 from generate import CHANNELS, EXCHANGES, Step
 from referee import allows, allows_end
 from side import Side
 from state import State
+from wire import SocketClosed
 
 #: Brokers that disagree are looked at again after each of these pauses, in case one is only late.
-PAUSES = [0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2]
-LONG_PAUSES = [*PAUSES, 0.5, 1]
+#: Shrinking, which mostly meets differences, makes do with the short ones.
+SHORT_PAUSES = [0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2]
+PAUSES = [*SHORT_PAUSES, 0.5, 1, 2, 4]
 #: Unless they are refused, these move no message.
 STILL = {
     "queue.bind",
@@ -77,6 +81,13 @@ def disagreement(state, step, pauses):
     for pause in pauses:
         time.sleep(pause)
         views = observe(state, step, pause or step.method not in STILL)
+        # Agreement may only mean that a dead letter is still on its way. Each round brings it one queue on.
+        for _ in range(0 if step.method in STILL else state.unseen_hops()):
+            if is_unanimous(views):
+                if any(queue.kind == "quorum" for queue in state.queues.values()):
+                    for side in state.sides:
+                        side.await_quorum_log()
+                views = observe(state, step, True)
         if is_unanimous(views):
             return {}
     strands = {strand: [each.get(strand) for each in views] for strand in set().union(*views)}
@@ -103,6 +114,17 @@ def with_ending(steps, state):
 
 def run(urls, steps, pauses=PAUSES, tally=None):
     """The first difference, if there is one. The first URL is the reference."""
+    while True:
+        signal.sigtimedwait({signal.SIGCONT}, 0)
+        try:
+            return run_once(urls, steps, pauses, tally)
+        except (AssertionError, OSError, SocketClosed):
+            # Time limits on both ends run out while this process is suspended, which proves nothing.
+            if signal.SIGCONT not in signal.sigpending():
+                raise
+
+
+def run_once(urls, steps, pauses, tally):
     prefix = f"differential.{uuid.uuid4().hex[:8]}."
     with ExitStack() as stack:
         sides = [stack.enter_context(closing(Side(url, prefix))) for url in urls]
@@ -156,16 +178,17 @@ def simpler(step):
 
 def shrink(urls, difference):
     """Takes away steps, in ever smaller runs, and then arguments, as long as the brokers still differ."""
+    attempt = partial(run, urls, pauses=SHORT_PAUSES)
     size = len(difference.steps) // 2
     while size:
         for end in range(len(difference.steps) - 1, 0, -size):
             steps = difference.steps
             if end < len(steps):
-                difference = run(urls, steps[: max(0, end - size)] + steps[end:]) or difference
+                difference = attempt(steps[: max(0, end - size)] + steps[end:]) or difference
         size //= 2
     index = 0
     while index < len(steps := difference.steps):
-        attempts = (run(urls, [*steps[:index], step, *steps[index + 1 :]]) for step in simpler(steps[index]))
+        attempts = (attempt([*steps[:index], step, *steps[index + 1 :]]) for step in simpler(steps[index]))
         shorter = next((each for each in attempts if each and len(each.steps) <= len(steps)), None)
         difference, index = (shorter, index) if shorter else (difference, index + 1)
     return difference

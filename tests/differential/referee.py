@@ -7,10 +7,8 @@ docs/compatibility.md lists.
 from collections import defaultdict
 
 from generate import HOUR
-from state import SETTLEMENTS, Consumer, Queue, priority_of
+from state import LIMITS, SETTLEMENTS, Consumer, Queue, priority_of
 from wire import plain
-
-LIMITS = ("max-length", "max-length-bytes")
 
 
 def allows(state, step):
@@ -121,15 +119,6 @@ def allows_publish(state, message, channel):
     )
     if message.get("expiration") == "0" and (in_use or channel.uncommitted is not None):
         return False
-    # Race: a burst may meet a length limit before a channel has said how much of its prefetch is free.
-    shared = {
-        each.queue
-        for other in state.channels.values()
-        if other.shared_prefetch
-        for each in other.consumers.values()
-    }
-    if "times" in message and any(queues[name].has(*LIMITS) for name in shared & queues.keys()):
-        return False
     # Race: the rest of a burst meets its own dead letters, when they come round or it has several targets.
     shedding = sum(
         each.has(*LIMITS, "message-ttl") and each.has("dead-letter-exchange") for each in queues.values()
@@ -177,10 +166,18 @@ def allows_delete(state, asked, channel):
     return not queue or queue.kind == "classic" or not (asked.get("if_empty") or asked.get("if_unused"))
 
 
-def allows_declare(state, asked, _):
+def allows_declare(state, asked, channel):
+    # On purpose: RabbitMQ asks an address's channel whether it is there (`rabbit_volatile_queue:exists`).
+    # An Erlang process cannot call itself, so a channel gets 404 for its own address.
+    if asked["queue"] == "$reply":
+        return not any(
+            state.channels.get(name) is channel and each is side.requester
+            for side in state.sides
+            for name, each in side.channels.items()
+        )
     if asked.get("passive"):
         return True
-    new = Queue(plain(asked["arguments"]), probe=None)
+    new = Queue(plain(asked.get("arguments", {})), probe=None)
     lifetimes = [new.arguments.get(name) for name in ("x-message-ttl", "x-expires")]
     if any(type(each) is int and 0 < each < HOUR for each in lifetimes):
         return False

@@ -8,6 +8,8 @@ from wire import Broker, ChannelClosed, Closed, ConnectionClosed, Field, SocketC
 
 #: Small, so that bodies span frames.
 FRAME_MAX = 8192
+#: How many seconds an answer may take, on a busy machine too.
+PATIENCE = 60
 
 
 def substitute(value, rename):
@@ -30,6 +32,8 @@ class Side:
         #: For each channel, the tag of each delivery by a name that all sides agree on.
         self.tags = defaultdict(dict)
         self.number, self.lives, self.last_refusal = 0, Counter(), None
+        #: The channel that each step published on, and the one that `$reply` leads to.
+        self.publishers, self.requester = {}, None
 
     def real(self, name):
         return self.aliases.get(name) or name.replace("$", self.prefix)
@@ -80,6 +84,7 @@ class Side:
                 (channel if step.method == "channel.close" else channel.connection).close()
             return self.forget(step.channel if step.method == "channel.close" else step.channel[0])
         if step.method == "basic.publish":
+            self.publishers[number] = channel
             bodies = [f"{number}.{index}".ljust(size) for index in range(times)]
             frames = [frame for body in bodies for frame in channel.content_frames(body=body, **arguments)]
         else:
@@ -95,7 +100,7 @@ class Side:
     def wait(self, name, reply):
         """None if the broker closed the channel instead."""
         try:
-            return self.channels[name].expect(reply) if name in self.channels else None
+            return self.channels[name].expect(reply, patience=PATIENCE) if name in self.channels else None
         except AssertionError as error:
             error.add_note(f"Step {self.number}, at {self.broker.url}")
             raise
@@ -115,10 +120,23 @@ class Side:
         self.counts = {}
         for queue, name in probes.items():
             try:
-                reply = self.channels[name].expect("queue.declare-ok")
+                reply = self.channels[name].expect("queue.declare-ok", patience=PATIENCE)
                 self.counts[queue] = {key: getattr(reply, key) for key in ("message_count", "consumer_count")}
             except ChannelClosed:
                 self.forget(name)
+
+    def await_quorum_log(self):
+        """RabbitMQ's quorum queues act on a command once their common log has it, and tell counts at once.
+
+        So this sends a command through that log, by way of a queue that is there for nothing else.
+        """
+        channel, name = self.channel("z1"), self.prefix + "barrier"
+        if name not in self.broker.queues:
+            self.broker.queues.append(name)
+            channel.send("queue.declare", queue=name, durable=True, arguments={"x-queue-type": "quorum"})
+            channel.expect("queue.declare-ok", patience=PATIENCE)
+        channel.send("basic.get", queue=name)
+        channel.expect("basic.get-empty", patience=PATIENCE)
 
     def ask_sync(self, names):
         for name in names & self.channels.keys():
@@ -165,6 +183,7 @@ class Side:
                 event |= {"properties": None, "fields": method.fields["x-stream-offset"]}
             if method.properties.get("reply_to", "").startswith(REPLY_TO + "."):
                 self.aliases["$reply"] = method.properties["reply_to"]
+                self.requester = self.publishers[int(event["body"].partition(".")[0])]
         if tag := event.pop("delivery_tag", None):
             assert tag == channel.last_tag + 1, f"delivery tag {tag} follows {channel.last_tag}"
             channel.last_tag = tag

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from wire import plain
 
 SETTLEMENTS = ("basic.ack", "basic.nack", "basic.reject")
+LIMITS = ("max-length", "max-length-bytes")
 
 
 @dataclass
@@ -77,6 +78,14 @@ class State:
         everyone = [each for channel in self.channels.values() for each in channel.consumers.values()]
         return [each for each in everyone if each.queue == queue]
 
+    def unseen_hops(self):
+        """How many queues a dead letter may pass while no count changes, since they shed what they take."""
+        queues = self.queues.values()
+        if not any(each.has(*LIMITS) or each.arguments.get("x-message-ttl") == 0 for each in queues):
+            return 0
+        sources = sum(each.has("dead-letter-exchange") for each in queues)
+        return sources and sources + any(each.kind == "quorum" for each in queues)
+
     def pick(self, step):
         """The delivery that a settlement names."""
         held = sorted(self.channels[step.channel].held)
@@ -95,7 +104,7 @@ class State:
         name = without_line_breaks(step.arguments.get("queue") or "$named")
         if step.method == "queue.declare" and not step.arguments.get("passive") and name not in self.queues:
             probe = f"{step.channel[0]}{next(self.probe_numbers)}"
-            self.queues[name] = Queue(plain(step.arguments["arguments"]), probe)
+            self.queues[name] = Queue(plain(step.arguments.get("arguments", {})), probe)
 
     def follow(self, number, step, covered):
         """Takes in the outcome of a step."""
