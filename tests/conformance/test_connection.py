@@ -194,3 +194,13 @@ def test_pipelined_requests_are_answered_in_order(broker, conn):
     requests = [method_frame(ch.number, "queue.declare", queue=name, durable=True) for name in names]
     conn.write(b"".join(requests))
     assert [ch.expect("queue.declare-ok").queue for _ in names] == names
+
+
+def test_server_properties_name_the_platform_and_the_cluster(conn):
+    assert [conn.start.server_properties[name].type for name in ("platform", "cluster_name")] == ["S", "S"]
+
+
+def test_update_secret_is_answered_and_the_connection_goes_on(conn, ch, q):
+    conn.call("connection.update-secret", new_secret=conn.broker.password, reason="renewal")
+    ch.put(q, "m")
+    assert ch.drain(q) == ["m"]

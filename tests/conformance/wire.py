@@ -26,6 +26,7 @@ REPLY_NAMES = {
     501: "FRAME_ERROR",
     504: "CHANNEL_ERROR",
     505: "UNEXPECTED_FRAME",
+    506: "RESOURCE_ERROR",
     530: "NOT_ALLOWED",
     540: "NOT_IMPLEMENTED",
 }
@@ -177,6 +178,8 @@ _METHODS = """
 10 41 connection.open-ok _:str
 10 50 connection.close reply_code:short reply_text:str class_id:short method_id:short
 10 51 connection.close-ok
+10 70 connection.update-secret new_secret:blob reason:str
+10 71 connection.update-secret-ok
 20 10 channel.open _:str
 20 11 channel.open-ok _:blob
 20 20 channel.flow active
@@ -468,7 +471,7 @@ class Connection(_Endpoint):
         while len(self.buffer) < size:
             self.socket.settimeout(max(deadline - time.monotonic(), 0.001))
             try:
-                data = self.socket.recv(1 << 20)
+                data = self.socket.recv(1 << 16)
             except TimeoutError:
                 return False
             except ConnectionResetError:

@@ -1,7 +1,7 @@
 """The rows of docs/compatibility.md that a suite for any broker cannot hold: what differs, and what is absent."""
 
 import pytest
-from wire import PROTOCOL_HEADER, Broker, texts
+from wire import PROTOCOL_HEADER, Broker, eventually, texts
 
 QUORUM = {"x-queue-type": "quorum"}
 
@@ -74,3 +74,80 @@ def test_a_stream_keeps_nested_headers_and_filters_exactly(ch):
     ch.consume(stream, {"x-stream-offset": "first", "x-stream-filter": "eu"})
     seen = [(each.headers["x-stream-offset"], each.headers["nested"]) for each in ch.deliveries(2)]
     assert seen == [(0, [{"k": 1}]), (3, [{"k": 1}])]
+
+
+def test_a_requester_finds_its_own_reply_address(ch):
+    queue = ch.queue()
+    ch.consume("amq.rabbitmq.reply-to", no_ack=True)
+    ch.put(queue, "ping", reply_to="amq.rabbitmq.reply-to")
+    assert ch.inspect(ch.get(queue).properties["reply_to"]).consumer_count == 1
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@pytest.mark.parametrize("on_queue", [True, False])
+def test_a_consumer_that_holds_a_message_too_long_loses_its_channel_and_the_message(ch, kind, on_queue):
+    timeout = {"x-consumer-timeout": 50}
+    queue = ch.queue({"x-queue-type": kind} | (timeout if on_queue else {}))
+    ch.put(queue, "m")
+    with ch.refuses(406, None, "timed out"):
+        ch.consume(queue, None if on_queue else timeout)
+    assert ch.get(queue).redelivered
+
+
+def test_a_channel_wide_prefetch_is_shared_evenly_among_backlogs(ch):
+    queues = [ch.queue() for _ in range(3)]
+    ch.qos(1, is_global=True)
+    for queue in queues:
+        ch.put(queue, *[queue] * 20)
+        ch.consume(queue)
+        # Its request for a place is in before the answer to this.
+        ch.inspect(queue)
+    served = []
+    for _ in range(30):
+        message = ch.delivery()
+        served.append(message.text)
+        ch.inspect(message.text)
+        ch.ack(message)
+    assert [served.count(queue) for queue in queues] == pytest.approx([10] * 3, abs=1)
+
+
+def test_a_full_channel_wide_prefetch_holds_a_no_ack_consumer_too(ch):
+    acked, unacked = ch.queue(), ch.queue()
+    ch.qos(1, is_global=True)
+    ch.consume(acked)
+    ch.consume(unacked, no_ack=True)
+    ch.put(acked, "held")
+    held = ch.delivery()
+    ch.put(unacked, "waits")
+    ch.assert_quiet()
+    ch.ack(held)
+    assert ch.delivery().text == "waits"
+
+
+def test_a_transaction_that_outgrows_its_limit_ends_the_connection_and_leaves_nothing(ch):
+    queue, hoarder = ch.queue(), ch.broker.connect().channel()
+    hoarder.call("tx.select")
+    with hoarder.connection.refuses(506, "basic.publish", "open transactions exceed"):
+        hoarder.put(queue, *[bytes(16 << 20)] * 16)
+    assert ch.drain(queue) == []
+
+
+def test_a_stream_lets_go_of_its_oldest_by_size_and_by_age(ch):
+    sized = ch.queue({"x-queue-type": "stream", "x-max-length-bytes": 2})
+    aged = ch.queue({"x-queue-type": "stream", "x-max-age": "1s"})
+    for stream in sized, aged:
+        ch.put(stream, *"abcd")
+    eventually(lambda: ch.inspect(aged).message_count, 0)
+    ch.qos(10)
+    ch.consume(sized, {"x-stream-offset": "first"})
+    assert [(each.headers["x-stream-offset"], each.text) for each in ch.deliveries(2)] == [(2, "c"), (3, "d")]
+
+
+def test_a_stream_filter_may_list_values_and_match_the_unfiltered(ch):
+    stream = ch.queue({"x-queue-type": "stream"})
+    for region in "eu", "us", "", "asia":
+        ch.put(stream, region, headers={"x-stream-filter-value": region} if region else None)
+    ch.qos(10)
+    reading = {"x-stream-offset": 0, "x-stream-filter": ["eu", "asia"], "x-stream-match-unfiltered": True}
+    ch.consume(stream, reading)
+    assert texts(ch.deliveries(3)) == ["eu", "", "asia"]

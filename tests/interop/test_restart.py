@@ -1,4 +1,4 @@
-"""What other brokers once got wrong after a restart."""
+"""What must hold after a restart, and what other brokers once got wrong there."""
 
 import pytest
 from wire import Broker, texts
@@ -39,3 +39,30 @@ def test_what_falls_due_around_a_restart_finds_its_bindings_between_exchanges(le
     while len(arrived) < 2:
         arrived.update(texts([after.delivery()]))
     assert (arrived, after.drain(expiring)) == ({"expired", "delayed"}, ["lasting"])
+
+
+def test_quorum_queues_and_streams_keep_transient_messages(leveret, channel):
+    before = channel()
+    queues = [before.queue({"x-queue-type": kind}) for kind in ("classic", "quorum", "stream")]
+    for queue in queues:
+        before.put(queue, "m", delivery_mode=1)
+    leveret.crash_and_restart()
+    after = channel()
+    assert [after.inspect(queue).message_count for queue in queues] == [0, 1, 1]
+
+
+def test_a_hashed_key_keeps_its_queue_whatever_the_number_of_shards(leveret, channel):
+    def spread(ch):
+        for key in map(str, range(60)):
+            ch.publish(exchange, key, key)
+        return [ch.drain(queue) for queue in queues]
+
+    before = channel()
+    exchange = before.exchange("x-consistent-hash", durable=True)
+    queues = [before.bound_queue(exchange, weight) for weight in "2132"]
+    before.unbind(queues[0], exchange, "2")
+    before.bind(queues[0], exchange, "2")
+    expected = spread(before)
+    leveret.shards = 2
+    leveret.crash_and_restart()
+    assert spread(channel()) == expected
