@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -24,4 +25,25 @@ pub fn happened() -> bool {
 pub fn check() -> anyhow::Result<()> {
     anyhow::ensure!(!happened(), "interrupted");
     Ok(())
+}
+
+/// How the error of a run that passed its time limit begins.
+pub const TIMED_OUT: &str = "timed out";
+
+/// Ends one run as Ctrl-C does, when its time is up.
+#[derive(Clone, Copy)]
+pub struct Deadline {
+    start: Instant,
+    limit: Duration,
+}
+
+impl Deadline {
+    pub fn after(limit: Option<Duration>) -> Self {
+        Self { start: Instant::now(), limit: limit.unwrap_or(Duration::MAX) }
+    }
+
+    pub fn check(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(self.start.elapsed() <= self.limit, "{TIMED_OUT} after {:?}", self.limit);
+        check()
+    }
 }

@@ -9,6 +9,7 @@ mod presets;
 mod report;
 mod run;
 mod trial;
+mod wide;
 mod workload;
 
 use std::io::Write;
@@ -39,7 +40,11 @@ enum Command {
     /// Measure a broker against a widely quoted table of throughput, latency, reliability and availability
     Claims(claims::Options),
     /// List the named workloads and their options
-    Workloads,
+    Workloads {
+        /// List the wide suite
+        #[arg(long)]
+        wide: bool,
+    },
 }
 
 #[derive(Args)]
@@ -48,7 +53,7 @@ struct RunOptions {
     url: net::Url,
     /// Start from a named workload; other options override its own
     #[arg(long = "workload", value_name = "NAME", value_parser = presets::find)]
-    preset: Option<&'static Preset>,
+    preset: Option<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -59,9 +64,9 @@ struct RunOptions {
 /// A named workload's options go in front of the user's, which then replace them.
 fn parse_command() -> Command {
     match Cli::parse().command {
-        Command::Run(options) if let Some(preset) = options.preset => {
+        Command::Run(ref options) if let Some(preset) = &options.preset => {
             let mut arguments: Vec<_> = std::env::args_os().collect();
-            arguments.splice(2..2, preset.options.split_whitespace().map(Into::into));
+            arguments.splice(2..2, preset.split_whitespace().map(Into::into));
             Cli::parse_from(arguments).command
         }
         command => command,
@@ -85,7 +90,15 @@ fn execute(command: Command) -> Result<bool> {
         }
         Command::Compare(options) => compare::execute(&options, &progress),
         Command::Claims(options) => claims::execute(&options, &progress),
-        Command::Workloads => {
+        Command::Workloads { wide: true } => {
+            for row in wide::ROWS {
+                for size in row.sizes {
+                    writeln!(std::io::stdout(), "{:<32}{}", row.name_at(size), row.options(size))?;
+                }
+            }
+            Ok(true)
+        }
+        Command::Workloads { wide: false } => {
             for Preset { name, options } in presets::PRESETS {
                 writeln!(std::io::stdout(), "{name:<14}{options}")?;
             }

@@ -2,6 +2,8 @@
 
 use anyhow::{Context, Result};
 
+use crate::wide;
+
 pub struct Preset {
     pub name: &'static str,
     pub options: &'static str,
@@ -34,10 +36,15 @@ presets! {
     "stream" "--size 256 --queue-type stream --consumers 4 --confirms 1000 --prefetch 1000 --ack-every 100",
 }
 
-pub fn find(name: &str) -> Result<&'static Preset> {
-    PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name)).with_context(|| {
+/// The options of a preset, or of one size of a wide row.
+pub fn find(name: &str) -> Result<String> {
+    if let Some((row, size)) = wide::find(name) {
+        return Ok(row.options(size));
+    }
+    let preset = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name));
+    preset.map(|preset| preset.options.to_owned()).with_context(|| {
         let names: Vec<_> = PRESETS.iter().map(|preset| preset.name).collect();
-        format!("the workloads are {}", names.join(", "))
+        format!("the workloads are {}, and those of `leveret-loadgen workloads --wide`", names.join(", "))
     })
 }
 

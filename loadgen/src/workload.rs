@@ -34,6 +34,10 @@ pub struct Workload {
     #[arg(long, default_value = "10s", value_parser = parse_duration, help_heading = "Length")]
     #[serde(rename = "patience_seconds", serialize_with = "seconds")]
     pub patience: Duration,
+    /// Give up if setting up and running take longer than this
+    #[arg(long, value_parser = parse_duration, help_heading = "Length")]
+    #[serde(skip)]
+    pub time_limit: Option<Duration>,
 
     /// Bytes in each body, such as 256 or 64KiB
     #[arg(long, default_value = "16", value_parser = body_size, help_heading = "Messages")]
@@ -60,6 +64,9 @@ pub struct Workload {
     /// How --delay is done
     #[arg(long, default_value = "exchange", requires = "delay", help_heading = "Messages")]
     pub delay_by: DelayBy,
+    /// Publish each message twice under one id, to queues that must drop the second
+    #[arg(long, conflicts_with_all = ["confirms", "backlog", "delay"], help_heading = "Messages")]
+    pub deduplicate: bool,
 
     #[arg(long, default_value = "1", value_parser = count(1), help_heading = "Clients")]
     /// Publishing channels
@@ -88,6 +95,19 @@ pub struct Workload {
     /// Send one ack for this many deliveries [default: no-ack; 1 with --prefetch]
     #[arg(long, value_parser = count(1), help_heading = "Clients")]
     pub ack_every: Option<u32>,
+    /// Ack each delivery of an --ack-every batch by itself, in random order
+    #[arg(long, requires = "ack_every", help_heading = "Clients")]
+    pub shuffle_acks: bool,
+    /// Consumers poll with basic.get, one request at a time
+    #[arg(long, conflicts_with = "prefetch", help_heading = "Clients")]
+    pub get: bool,
+    /// Consumers reject each message once, and it counts when it has come back
+    #[arg(long, value_name = "HOW", conflicts_with = "delay", help_heading = "Clients")]
+    pub reject: Option<Rejection>,
+    /// Meanwhile this many other publishers each flood a queue of their own with 1 KiB messages
+    #[arg(long, value_name = "PUBLISHERS", value_parser = value_parser!(u32).range(1..=1000))]
+    #[arg(requires = "rate", conflicts_with = "messages", help_heading = "Clients")]
+    pub flood: Option<u32>,
     /// Consumers answer through direct reply-to, and a message counts when its answer is back
     #[arg(long, help_heading = "Clients")]
     pub rpc: bool,
@@ -110,9 +130,66 @@ pub struct Workload {
     /// Routing keys to rotate through on a topic, fanout or consistent-hash exchange
     #[arg(long, value_parser = count(1), help_heading = "Topology")]
     pub keys: Option<u32>,
+    /// Pass each message through this many topic exchanges ahead of the --exchange
+    #[arg(long, default_value = "0", value_parser = value_parser!(u32).range(..=1000))]
+    #[arg(conflicts_with = "delay", help_heading = "Topology")]
+    pub chain: u32,
     /// Leave the queues and exchanges on the broker
     #[arg(long, help_heading = "Topology")]
     pub keep: bool,
+
+    /// In place of messages, count how often these are made and removed, while the clients above stand idle
+    #[arg(long, value_name = "WHAT", conflicts_with_all = MESSAGE_OPTIONS, help_heading = "Churn")]
+    pub churn: Option<Churn>,
+    /// How many connections do so at once
+    #[arg(long, default_value = "16", value_parser = count(1), requires = "churn", help_heading = "Churn")]
+    pub churners: u32,
+}
+
+/// The options that mean nothing unless messages are sent.
+const MESSAGE_OPTIONS: [&str; 18] = [
+    "messages",
+    "backlog",
+    "size",
+    "persistent",
+    "properties",
+    "headers",
+    "expiration",
+    "delay",
+    "deduplicate",
+    "rate",
+    "in_flight",
+    "confirms",
+    "transaction",
+    "ack_every",
+    "get",
+    "reject",
+    "rpc",
+    "keys",
+];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Churn {
+    /// Connect, log in, open a channel and close
+    Connections,
+    /// Open and close a channel
+    Channels,
+    /// Declare and delete an exclusive queue that the broker names
+    Queues,
+    /// Bind such a queue to the --exchange with a new key, and unbind it
+    Bindings,
+    /// All --churners connect at the same moment, open a channel and stay until the last has one
+    Arrivals,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rejection {
+    /// It must come back marked as redelivered
+    Requeue,
+    /// The queue dead-letters to itself, and it must come back with x-death
+    DeadLetter,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
@@ -282,6 +359,19 @@ impl Workload {
         ensure!(
             !self.rpc || (self.copies() == 1 && consumers > 0 && !self.backlog),
             "--rpc needs each request to reach one running consumer"
+        );
+        ensure!(
+            self.reject.is_none() || (self.copies() == 1 && !stream && self.ack_every().is_some()),
+            "--reject needs each message to reach one queue, not a stream, and --prefetch or --ack-every"
+        );
+        ensure!(
+            consumers > 0 || !(self.get || self.shuffle_acks || self.reject.is_some()),
+            "--get, --shuffle-acks and --reject need consumers"
+        );
+        ensure!(self.chain == 0 || self.exchange != ExchangeType::Default, "--chain needs an --exchange");
+        ensure!(
+            self.churn != Some(Churn::Bindings) || matches!(self.exchange, Direct | Topic),
+            "--churn bindings needs --exchange direct or topic"
         );
         ensure!(
             self.bindings.is_none() || matches!(self.exchange, Direct | Topic | Headers),

@@ -4,6 +4,8 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::SocketAddr;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
@@ -22,6 +24,13 @@ use super::transport::Transport;
 const FRAME_MAX: u32 = 128 * 1024;
 /// The input buffer starts small and doubles whenever a read fills it. It stays within a core's cache.
 const INPUT_BYTES_MAX: usize = 4 * FRAME_MAX as usize;
+
+pub const GOODBYE: Method = Method::ConnectionClose {
+    reply_code: ReplyCode::Success as u16,
+    reply_text: "done",
+    class_id: 0,
+    method_id: 0,
+};
 
 /// What a broker says that it is.
 #[derive(Clone, Default, Serialize)]
@@ -70,67 +79,75 @@ pub struct Link {
 impl Link {
     pub fn open(endpoint: &Endpoint, patience: Duration) -> Result<Self> {
         let connect = || {
-            let mut link = Self {
-                transport: Transport::connect(endpoint, patience)?,
-                input: vec![0; FRAME_MIN_SIZE as usize],
-                input_start: 0,
-                input_end: 0,
-                output: PROTOCOL_HEADER.to_vec(),
-                output_sent: 0,
-                readable: true,
-                hung_up: false,
-                broker: Broker::default(),
-                frame_max: FRAME_MAX,
-                channel_max: u16::MAX,
-                heartbeat: Duration::ZERO,
-                heard: false,
-                spoke: false,
-                heard_at: Instant::now(),
-                spoke_at: Instant::now(),
-            };
-            link.shake_hands(endpoint).map(|()| link)
+            let mut link = Self::over(Transport::connect(endpoint, patience)?);
+            ensure!(link.shake_hands(endpoint)?, "the broker did not answer in time");
+            Ok(link)
         };
         connect().with_context(|| format!("cannot connect to {endpoint}"))
     }
 
-    fn shake_hands(&mut self, endpoint: &Endpoint) -> Result<()> {
-        let Method::ConnectionStart { server_properties, .. } = self.reply()? else {
-            bail!("the broker did not begin with connection.start");
-        };
-        let text = |name| {
-            let text = server_properties.get(name).and_then(|value| value.as_str());
-            text.unwrap_or("unknown").replace(char::is_control, " ")
-        };
-        self.broker =
-            Broker { address: endpoint.to_string(), product: text("product"), version: text("version") };
+    /// Begins to connect, and never blocks. `shake_hands` does the rest.
+    pub fn dial(endpoint: &Endpoint, address: SocketAddr, patience: Duration) -> Result<Self> {
+        Transport::dial(endpoint, address, patience).map(Self::over)
+    }
 
-        let mut entries = Vec::new();
-        let mut properties = TableWriter::new(&mut entries);
-        properties.insert("product", env!("CARGO_PKG_NAME").into()).table("capabilities", |capabilities| {
-            for name in ["authentication_failure_close", "connection.blocked", "consumer_cancel_notify"] {
-                capabilities.insert(name, true.into());
+    fn over(transport: Transport) -> Self {
+        let now = Instant::now();
+        Self {
+            transport,
+            input: vec![0; FRAME_MIN_SIZE as usize],
+            input_start: 0,
+            input_end: 0,
+            output: PROTOCOL_HEADER.to_vec(),
+            output_sent: 0,
+            readable: true,
+            hung_up: false,
+            broker: Broker::default(),
+            frame_max: FRAME_MAX,
+            channel_max: u16::MAX,
+            heartbeat: Duration::ZERO,
+            heard: false,
+            spoke: false,
+            heard_at: now,
+            spoke_at: now,
+        }
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.transport.socket.peer_addr()
+    }
+
+    /// Takes the handshake as far as the broker has answered, and tells whether it is done.
+    pub fn shake_hands(&mut self, endpoint: &Endpoint) -> Result<bool> {
+        loop {
+            self.flush()?;
+            let Some(payload) = self.next_method()? else { return Ok(false) };
+            match refuse_closing(Method::decode(&self.input[payload])?)? {
+                Method::ConnectionStart { server_properties, .. } => {
+                    let text = |name| {
+                        let text = server_properties.get(name).and_then(|value| value.as_str());
+                        text.unwrap_or("unknown").replace(char::is_control, " ")
+                    };
+                    let address = endpoint.to_string();
+                    self.broker = Broker { address, product: text("product"), version: text("version") };
+                    write_login(endpoint, &mut self.output);
+                }
+                Method::ConnectionTune { channel_max, frame_max, heartbeat } => {
+                    if frame_max != 0 {
+                        self.frame_max = frame_max.min(FRAME_MAX);
+                    }
+                    if channel_max != 0 {
+                        self.channel_max = channel_max;
+                    }
+                    self.heartbeat = Duration::from_secs(heartbeat.into());
+                    Method::ConnectionTuneOk { channel_max, frame_max: self.frame_max, heartbeat }
+                        .encode(0, &mut self.output);
+                    Method::ConnectionOpen { virtual_host: &endpoint.vhost }.encode(0, &mut self.output);
+                }
+                Method::ConnectionOpenOk => return Ok(true),
+                method => bail!("the broker sent {} during the handshake", method.name()),
             }
-        });
-        let response = format!("\0{}\0{}", endpoint.user, endpoint.password);
-        let login = Method::ConnectionStartOk {
-            client_properties: properties.finish(),
-            mechanism: "PLAIN",
-            response: response.as_bytes(),
-            locale: "en_US",
-        };
-        let Method::ConnectionTune { channel_max, frame_max, heartbeat } = self.call(0, login)? else {
-            bail!("the broker did not answer the login with connection.tune");
-        };
-        if frame_max != 0 {
-            self.frame_max = frame_max.min(FRAME_MAX);
         }
-        if channel_max != 0 {
-            self.channel_max = channel_max;
-        }
-        self.heartbeat = Duration::from_secs(heartbeat.into());
-        Method::ConnectionTuneOk { channel_max, frame_max: self.frame_max, heartbeat }
-            .encode(0, &mut self.output);
-        self.call(0, Method::ConnectionOpen { virtual_host: &endpoint.vhost }).map(drop)
     }
 
     pub fn call(&mut self, channel: u16, method: Method) -> Result<Method<'_>> {
@@ -141,31 +158,45 @@ impl Link {
     /// Sends what is waiting, and blocks until a method arrives. A close is an error.
     pub fn reply(&mut self) -> Result<Method<'_>> {
         ensure!(self.flush()?, "the broker does not read what it is sent");
-        let payload = loop {
+        self.try_reply()?.context("the broker did not answer in time")
+    }
+
+    /// `None` means that a read would have blocked, or has timed out.
+    pub fn try_reply(&mut self) -> Result<Option<Method<'_>>> {
+        self.next_method()?.map(|payload| refuse_closing(Method::decode(&self.input[payload])?)).transpose()
+    }
+
+    /// Where in the input the next method is. Content and notices of blocking are passed over.
+    fn next_method(&mut self) -> Result<Option<Range<usize>>> {
+        loop {
             let Some(frame) = Frame::parse(&self.input[self.input_start..self.input_end], FRAME_MAX)
                 .context("the answer is not AMQP 0-9-1")?
             else {
-                ensure!(self.read()?, "the broker did not answer in time");
-                continue;
+                if self.read()? {
+                    continue;
+                }
+                return Ok(None);
             };
             let payload = self.input_start + 7..self.input_start + 7 + frame.payload.len();
             self.input_start += frame.size();
             if frame.kind == FrameKind::Method {
                 match Method::decode(frame.payload)? {
                     Method::ConnectionBlocked { .. } | Method::ConnectionUnblocked => {}
-                    _ => break payload,
+                    _ => return Ok(Some(payload)),
                 }
             }
-        };
-        refuse_closing(Method::decode(&self.input[payload])?)
+        }
+    }
+
+    /// Makes a registered link block again.
+    pub fn block(&mut self) -> io::Result<()> {
+        self.transport.socket.set_nonblocking(false)
     }
 
     /// Says goodbye. Once this returns, the broker has seen all that was sent.
     pub fn close(mut self) -> Result<()> {
-        self.transport.socket.set_nonblocking(false)?;
-        let reply_code = ReplyCode::Success as u16;
-        Method::ConnectionClose { reply_code, reply_text: "done", class_id: 0, method_id: 0 }
-            .encode(0, &mut self.output);
+        self.block()?;
+        GOODBYE.encode(0, &mut self.output);
         while self.reply()? != Method::ConnectionCloseOk {}
         Ok(())
     }
@@ -269,6 +300,24 @@ impl Link {
         }
         Ok(())
     }
+}
+
+fn write_login(endpoint: &Endpoint, out: &mut Vec<u8>) {
+    let mut entries = Vec::new();
+    let mut properties = TableWriter::new(&mut entries);
+    properties.insert("product", env!("CARGO_PKG_NAME").into()).table("capabilities", |capabilities| {
+        for name in ["authentication_failure_close", "connection.blocked", "consumer_cancel_notify"] {
+            capabilities.insert(name, true.into());
+        }
+    });
+    let response = format!("\0{}\0{}", endpoint.user, endpoint.password);
+    Method::ConnectionStartOk {
+        client_properties: properties.finish(),
+        mechanism: "PLAIN",
+        response: response.as_bytes(),
+        locale: "en_US",
+    }
+    .encode(0, out);
 }
 
 /// Turns the methods by which a broker ends something into errors, and passes the others.

@@ -5,4 +5,4 @@ mod link;
 mod transport;
 
 pub use endpoint::{Endpoint, Url};
-pub use link::{Broker, Link, refuse_closing};
+pub use link::{Broker, GOODBYE, Link, refuse_closing};

@@ -100,7 +100,7 @@ impl Plot {
         Self::draw("throughput.svg", "Throughput: median and range", height, series, |area| {
             let mut chart = ChartBuilder::on(area)
                 .x_label_area_size(46)
-                .y_label_area_size(150)
+                .y_label_area_size(names.iter().map(|name| 8 * name.len() as u32).fold(150, u32::max))
                 .build_cartesian_2d(span.clone(), 0.0..names.len() as f64)?;
             chart
                 .configure_mesh()

@@ -18,6 +18,7 @@ enum Awaited {
 pub struct Assembly {
     awaited: Awaited,
     delivery_tag: u64,
+    redelivered: bool,
     body_size: usize,
     properties: Vec<u8>,
     /// Only for a body that comes in several frames.
@@ -26,16 +27,18 @@ pub struct Assembly {
 
 pub struct Delivery<'a> {
     pub tag: u64,
+    pub redelivered: bool,
     pub properties: &'a [u8],
     pub body: &'a [u8],
 }
 
 impl Assembly {
     #[inline]
-    pub fn begin(&mut self, delivery_tag: u64) -> Result<()> {
+    pub fn begin(&mut self, delivery_tag: u64, redelivered: bool) -> Result<()> {
         ensure!(matches!(self.awaited, Awaited::Method), "the broker began a delivery inside another");
         self.awaited = Awaited::Header;
         self.delivery_tag = delivery_tag;
+        self.redelivered = redelivered;
         self.body.clear();
         Ok(())
     }
@@ -68,6 +71,11 @@ impl Assembly {
             return Ok(None);
         }
         self.awaited = Awaited::Method;
-        Ok(Some(Delivery { tag: self.delivery_tag, properties: &self.properties, body }))
+        Ok(Some(Delivery {
+            tag: self.delivery_tag,
+            redelivered: self.redelivered,
+            properties: &self.properties,
+            body,
+        }))
     }
 }

@@ -93,10 +93,10 @@ impl Client {
     }
 
     pub fn start_consumers(&mut self, workload: &Workload, topology: &Topology) {
-        for channel in &self.state.channels {
-            if let Role::Consumer(consumer) = &channel.role {
+        for channel in &mut self.state.channels {
+            if let Role::Consumer(consumer) = &mut channel.role {
                 consumer.start(workload, &topology.queue(consumer.queue), &mut self.link.output);
-                self.state.consumers_starting += 1;
+                self.state.consumers_starting += usize::from(!workload.get);
             }
         }
     }
@@ -146,22 +146,33 @@ impl State {
         };
         if frame.kind == FrameKind::Method {
             return match (Deliver::decode(frame.payload), &mut channel.role) {
-                (Some(deliver), _) => channel.assembly.begin(deliver.delivery_tag),
+                (Some(deliver), _) => channel.assembly.begin(deliver.delivery_tag, deliver.redelivered),
                 (None, Role::Publisher(publisher)) if let Some(ack) = Ack::decode(frame.payload) => {
                     publisher.answer(turn, ack.delivery_tag, ack.multiple, true)
                 }
+                (None, Role::Consumer(consumer)) if consumer.polls() => match Method::decode(frame.payload) {
+                    Ok(Method::BasicGetOk { delivery_tag, redelivered, .. }) => {
+                        channel.assembly.begin(delivery_tag, redelivered)
+                    }
+                    Ok(Method::BasicGetEmpty) => {
+                        consumer.poll(out);
+                        Ok(())
+                    }
+                    _ => self.handle_rare(frame, turn),
+                },
                 _ => self.handle_rare(frame, turn),
             };
         }
         let Some(delivery) = channel.assembly.add(frame)? else { return Ok(()) };
         let arrival = turn.script.check(delivery.properties, delivery.body);
-        let faults = &mut turn.ledger.faults;
-        faults.damaged += u64::from(arrival.is_none());
+        turn.ledger.faults.damaged += u64::from(arrival.is_none());
         let copy = match &mut channel.role {
             Role::Consumer(consumer) => {
-                consumer.settle(delivery.tag, out);
-                let Some(arrival) = &arrival else { return Ok(()) };
-                consumer.check(arrival, faults);
+                let accepted =
+                    arrival.as_ref().filter(|arrival| !consumer.rejects(arrival, &delivery, turn.ledger));
+                consumer.settle(delivery.tag, arrival.is_some() && accepted.is_none(), out);
+                let Some(arrival) = accepted else { return Ok(()) };
+                consumer.check(arrival, &mut turn.ledger.faults);
                 if self.rpc {
                     return consumer.reply(delivery.properties, delivery.body, self.frame_max, out);
                 }
@@ -169,7 +180,7 @@ impl State {
             }
             Role::Publisher(publisher) => {
                 let stray = arrival.as_ref().is_some_and(|reply| reply.stamp.publisher != publisher.index);
-                faults.misrouted += u64::from(stray);
+                turn.ledger.faults.misrouted += u64::from(stray);
                 0
             }
         };

@@ -16,6 +16,8 @@ pub struct Counts {
     pub received: u64,
     /// Delayed messages that came before their time.
     pub early: u64,
+    /// Of churn.
+    pub cycles: u64,
 }
 
 /// Any of these fails a run.
@@ -28,12 +30,14 @@ pub struct Faults {
     pub out_of_order: u64,
     /// Nacked although no limit was set.
     pub refused: u64,
+    /// Came back after a rejection without the mark of that, or came first with it.
+    pub mismarked: u64,
 }
 
 impl Faults {
     /// Such as "2 lost, 1 damaged", or `None` if there are none.
     pub fn describe(&self) -> Option<String> {
-        let Self { lost, duplicated, damaged, misrouted, out_of_order, refused } = *self;
+        let Self { lost, duplicated, damaged, misrouted, out_of_order, refused, mismarked } = *self;
         let kinds = [
             (lost, "lost"),
             (duplicated, "duplicated"),
@@ -41,6 +45,7 @@ impl Faults {
             (misrouted, "misrouted"),
             (out_of_order, "out of order"),
             (refused, "refused"),
+            (mismarked, "mismarked"),
         ];
         let found =
             kinds.iter().filter(|(count, _)| *count > 0).map(|(count, kind)| format!("{count} {kind}"));
@@ -61,6 +66,8 @@ pub struct Account {
     /// Those confirmed or nacked.
     pub answered: Seen,
     pub nacked: Seen,
+    /// Those that a consumer has rejected.
+    pub rejected: Seen,
 }
 
 pub struct Ledger {

@@ -1,6 +1,7 @@
 //! One run of one workload on one broker.
 
 mod assembly;
+mod churn;
 mod client;
 mod consumer;
 mod latency;
@@ -29,9 +30,19 @@ use crate::workload::Workload;
 
 /// How long to wait for stragglers when the broker was asked to drop messages.
 const DROP_PATIENCE: Duration = Duration::from_secs(1);
+const FLOOD_OPTIONS: &str = "--size 1KiB --prefetch 1000 --ack-every 100 --in-flight 10000";
 
 pub fn run(endpoint: &Endpoint, workload: &Workload, progress: &ProgressBar) -> Result<Outcome> {
-    with_session(endpoint, workload, progress, measure)
+    with_session(endpoint, workload, progress, |session, broker| match (workload.churn, workload.flood) {
+        (Some(kind), _) => churn::measure(session, broker, kind),
+        (None, Some(publishers)) => {
+            let options = format!("{FLOOD_OPTIONS} --publishers {publishers} --queues {publishers}");
+            let Workload { patience, time_limit, .. } = *workload;
+            let flood = Workload { patience, time_limit, ..Workload::from_options(&options)? };
+            with_session(endpoint, &flood, progress, |flood, _| measure_beside(session, broker, flood))
+        }
+        (None, None) => measure(session, broker),
+    })
 }
 
 /// Makes the workload's queues, connects its clients, calls `work`, and removes the queues however that ends.
@@ -47,7 +58,7 @@ pub fn with_session<T>(
     let mut session = Session::new(endpoint, workload, &topology, progress)?;
     let mut requests = Requests::open(endpoint, workload)?;
     let broker = requests.broker();
-    let declared = topology.declare(&mut requests);
+    let declared = topology.declare(&mut requests, session.deadline);
     // Even after Ctrl-C: a declaration still on its way could overtake the removal.
     let answered = requests.finish();
     let result =
@@ -89,19 +100,52 @@ fn measure(session: &mut Session, broker: Broker) -> Result<Outcome> {
         let end = session.last_progress;
         receiving = (start, if end.time_ns > start.time_ns { end } else { start });
     } else {
-        session.run_for(workload.warmup)?;
-        session.ledger.latency.reset();
-        session.ledger.confirm_latency.reset();
-        start = session.mark();
-        session.run_for(workload.duration)?;
-        publishing = (start, session.mark());
+        publishing = time(session, Session::run_for)?;
         receiving = publishing;
-        session.stop_publishers();
-        finish_publishing(session)?;
-        finish_receiving(session)?;
+        wind_down(session)?;
     }
     session.close()?;
     Ok(Outcome::new(session, broker, publishing, receiving))
+}
+
+fn measure_beside(session: &mut Session, broker: Broker, flood: &mut Session) -> Result<Outcome> {
+    flood.start_consumers()?;
+    session.start_consumers()?;
+    flood.start_publishers();
+    session.start_publishers();
+    let flood_start = flood.mark();
+    let period = time(session, |session, time| session.run_beside(flood, time))?;
+    let flooding = (flood_start, flood.mark());
+    wind_down(session)?;
+    session.close()?;
+    wind_down(flood)?;
+    flood.close()?;
+    let flooded = Outcome::new(flood, broker.clone(), flooding, flooding);
+    if let Some(faults) = flooded.faults.describe() {
+        bail!("in the flood: {faults}");
+    }
+    let flood_per_second = Some(flooded.received_per_second);
+    Ok(Outcome { flood_per_second, ..Outcome::new(session, broker, period, period) })
+}
+
+/// Warms up, then runs for the time that counts.
+fn time<'a>(
+    session: &mut Session<'a>,
+    mut run_for: impl FnMut(&mut Session<'a>, Duration) -> Result<()>,
+) -> Result<Period> {
+    let workload = session.workload;
+    run_for(session, workload.warmup)?;
+    session.ledger.latency.reset();
+    session.ledger.confirm_latency.reset();
+    let start = session.mark();
+    run_for(session, workload.duration)?;
+    Ok((start, session.mark()))
+}
+
+fn wind_down(session: &mut Session) -> Result<()> {
+    session.stop_publishers();
+    finish_publishing(session)?;
+    finish_receiving(session)
 }
 
 /// The broker's patience, and the longest that the workload itself lets pass with nothing to see.

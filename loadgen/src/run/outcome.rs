@@ -23,6 +23,9 @@ pub struct Outcome {
     /// With a backlog, this is the rate of filling.
     pub published_per_second: f64,
     pub confirmed_per_second: f64,
+    pub cycles_per_second: f64,
+    /// The deliveries of the flood beside the run.
+    pub flood_per_second: Option<f64>,
     pub passed: bool,
     pub faults: Faults,
     /// Over the whole run, with its warm-up.
@@ -65,6 +68,8 @@ impl Outcome {
             received_per_second: receiving.1.per_second(&receiving.0, |counts| counts.received),
             published_per_second: publishing.1.per_second(&publishing.0, |counts| counts.published),
             confirmed_per_second: publishing.1.per_second(&publishing.0, |counts| counts.confirmed),
+            cycles_per_second: publishing.1.per_second(&publishing.0, |counts| counts.cycles),
+            flood_per_second: None,
             passed: faults == Faults::default(),
             faults,
             counts: ledger.counts,
@@ -104,6 +109,12 @@ impl fmt::Display for Outcome {
                 )?;
             }
         }
+        let churn = self.workload.churn.map(|_| self.cycles_per_second);
+        for (name, rate) in [("cycles", churn), ("flood", self.flood_per_second)] {
+            if let Some(rate) = rate {
+                line(name, format!("{}/s", HumanCount(rate.round() as u64)))?;
+            }
+        }
         for (name, latency) in
             [("latency", &self.latency), ("lateness", &self.lateness), ("confirms", &self.confirm_latency)]
         {
@@ -133,6 +144,7 @@ impl fmt::Display for Outcome {
             "checks",
             match self.faults.describe() {
                 Some(faults) => format!("FAILED: {faults}"),
+                None if churn.is_some() => "passed: every request had its answer and its effect".to_owned(),
                 None if self.workload.consumers() == 0 => "none: nothing was consumed".to_owned(),
                 None => "passed: nothing lost, duplicated, damaged, misrouted or out of order".to_owned(),
             },

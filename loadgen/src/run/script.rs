@@ -13,6 +13,8 @@ const BODY_STARTS: usize = 256;
 /// How many different times a range of them is mixed from.
 const TIME_STEPS: u64 = 4096;
 const VARIANTS_MAX: u64 = 2_000_000;
+/// Keeps the place of a message id that is the stamp in hexadecimal.
+const BLANK_ID: [u8; 2 * STAMP_BYTES] = [b'#'; _];
 const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,8 +59,20 @@ struct Route {
 /// One of the sets of properties that messages are published with.
 struct Variant {
     properties: Box<[u8]>,
+    /// Where in them the message id is, if there is one.
+    id_start: Option<usize>,
     priority: u8,
     delay_ns: u64,
+}
+
+impl Variant {
+    /// Whether these are its properties byte for byte, but for the id.
+    #[inline]
+    fn is_exactly(&self, properties: &[u8]) -> bool {
+        let Some(start) = self.id_start else { return *properties == *self.properties };
+        properties.starts_with(&self.properties[..start])
+            && properties.get(start + BLANK_ID.len()..) == Some(&self.properties[start + BLANK_ID.len()..])
+    }
 }
 
 /// A message that arrived whole.
@@ -78,6 +92,7 @@ pub struct Script {
     mix: u64,
     noise: Vec<u8>,
     size: usize,
+    twice: bool,
     publishers: u64,
 }
 
@@ -115,6 +130,7 @@ impl Script {
             mix,
             noise,
             size: workload.size,
+            twice: workload.deduplicate,
             publishers: workload.publishers.into(),
         })
     }
@@ -133,15 +149,26 @@ impl Script {
     #[inline]
     pub fn write(&self, stamp: Stamp, channel: u16, frame_max: u32, out: &mut Vec<u8>) {
         let (route, variant, body) = self.plan(stamp);
+        let start = out.len();
         Publish { exchange: self.exchange.as_bytes(), routing_key: &route.key, ..Publish::default() }
             .encode(channel, out);
-        if self.size < STAMP_BYTES {
-            return write_stamped_by_id(stamp, &variant.properties, body, channel, frame_max, out);
-        }
-        // Past the content header's frame, and the seven bytes that start the body's.
-        let body_start = out.len() + FRAME_OVERHEAD + 12 + variant.properties.len() + 7;
+        // Past the seven bytes that start the content header's frame, and its own twelve.
+        let properties_start = out.len() + 7 + 12;
         write_content(out, channel, &variant.properties, body, frame_max);
-        out[body_start..][..STAMP_BYTES].copy_from_slice(&stamp.to_bits().to_be_bytes());
+        let bits = stamp.to_bits();
+        if let Some(id_start) = variant.id_start {
+            let digits = out[properties_start + id_start..][..BLANK_ID.len()].iter_mut().rev();
+            for (place, digit) in digits.enumerate() {
+                *digit = b"0123456789abcdef"[(bits >> (4 * place)) as usize & 15];
+            }
+        }
+        if self.size >= STAMP_BYTES {
+            let body_start = properties_start + variant.properties.len() + FRAME_OVERHEAD;
+            out[body_start..][..STAMP_BYTES].copy_from_slice(&bits.to_be_bytes());
+        }
+        if self.twice {
+            out.extend_from_within(start..);
+        }
     }
 
     /// `None` if the message is not as it was published.
@@ -155,25 +182,10 @@ impl Script {
         let (route, variant, expected) = self.plan(stamp);
         let intact = body.len() == self.size
             && (unchecked == self.size || body[unchecked..] == expected[unchecked..])
-            && (*properties == *variant.properties || keeps_properties(&variant.properties, properties));
+            && (variant.is_exactly(properties) || keeps_properties(&variant.properties, properties));
         let Variant { priority, delay_ns, .. } = *variant;
         intact.then_some(Arrival { stamp, destination: route.destination, priority, delay_ns })
     }
-}
-
-/// A body that is too short for the stamp leaves it to the message id.
-fn write_stamped_by_id(
-    stamp: Stamp,
-    base: &[u8],
-    body: &[u8],
-    channel: u16,
-    frame_max: u32,
-    out: &mut Vec<u8>,
-) {
-    let (id, mut properties) = (format!("{:x}", stamp.to_bits()), Vec::new());
-    Properties { message_id: Some(id.as_bytes()), ..Properties::decode_trusted(base) }
-        .encode(&mut properties);
-    write_content(out, channel, &properties, body, frame_max);
 }
 
 fn stamp_in_id(properties: &[u8]) -> Option<u128> {
@@ -235,6 +247,8 @@ fn variant(workload: &Workload, route: Option<u32>, priority: u8, time_ms: Optio
         delivery_mode: workload.persistent.then_some(2),
         priority: (workload.priorities > 1).then_some(priority),
         correlation_id: usual("7b1e6c0a-52d4-4f0e-9a39-c3f1d8a2e645"),
+        // A body that is too short for the stamp leaves it to the id.
+        message_id: (workload.size < STAMP_BYTES || workload.deduplicate).then_some(&BLANK_ID),
         reply_to: workload.rpc.then_some(REPLY_TO.as_bytes()),
         expiration: expiration.as_deref().map(str::as_bytes),
         timestamp: workload.properties.then_some(1_700_000_000),
@@ -243,5 +257,6 @@ fn variant(workload: &Workload, route: Option<u32>, priority: u8, time_ms: Optio
         ..Properties::default()
     }
     .encode(&mut properties);
-    Variant { properties: properties.into(), priority, delay_ns: delay_ms.unwrap_or(0) * 1_000_000 }
+    let id_start = properties.windows(BLANK_ID.len()).position(|window| window == BLANK_ID);
+    Variant { properties: properties.into(), id_start, priority, delay_ns: delay_ms.unwrap_or(0) * 1_000_000 }
 }

@@ -13,12 +13,12 @@ use super::publisher::{Pace, Turn};
 use super::ready::Ready;
 use super::script::Script;
 use super::topology::Topology;
-use crate::interrupt;
+use crate::interrupt::{self, Deadline};
 use crate::net::Endpoint;
 use crate::workload::Workload;
 
 /// How often heartbeats, progress and stalls are looked after.
-const TICK_NS: u64 = 100_000_000;
+pub const TICK_NS: u64 = 100_000_000;
 /// A sleep is only good to a millisecond, so the last of the wait for a message's due time is spent polling.
 const SPIN_NS: u64 = 2_000_000;
 
@@ -44,9 +44,10 @@ impl Mark {
 
 pub struct Session<'a> {
     pub workload: &'a Workload,
-    endpoint: &'a Endpoint,
-    topology: &'a Topology,
+    pub endpoint: &'a Endpoint,
+    pub topology: &'a Topology,
     progress: &'a ProgressBar,
+    pub deadline: Deadline,
     script: Script,
     pub ledger: Ledger,
     pub pace: Pace,
@@ -55,8 +56,10 @@ pub struct Session<'a> {
     /// The publishers' connections come first.
     clients: Vec<Client>,
     ready: Ready,
+    /// The most connections to serve between two polls.
+    turn_length: usize,
     origin: Instant,
-    idle_ns: u64,
+    pub idle_ns: u64,
     /// How many messages are to be published in all, as far as is known.
     goal: u64,
     last_tick: Mark,
@@ -78,6 +81,7 @@ impl<'a> Session<'a> {
             endpoint,
             topology,
             progress,
+            deadline: Deadline::after(workload.time_limit),
             script: Script::new(workload, topology)?,
             ledger: Ledger::new(workload),
             pace: Pace::new(workload),
@@ -85,6 +89,7 @@ impl<'a> Session<'a> {
             events: Events::with_capacity(1024),
             clients: Vec::new(),
             ready: Ready::default(),
+            turn_length: usize::MAX,
             origin: Instant::now(),
             idle_ns: 0,
             goal: 0,
@@ -146,7 +151,7 @@ impl<'a> Session<'a> {
         self.clients.iter().find_map(Client::blocked)
     }
 
-    fn now_ns(&self) -> u64 {
+    pub fn now_ns(&self) -> u64 {
         self.origin.elapsed().as_nanos() as u64
     }
 
@@ -154,8 +159,25 @@ impl<'a> Session<'a> {
         Mark { time_ns: self.now_ns(), counts: self.ledger.counts, idle_ns: self.idle_ns }
     }
 
+    pub fn after_ns(&self, time: Duration) -> u64 {
+        self.now_ns().saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX))
+    }
+
+    /// Serves one of the flood's connections at a time, so that its own wait for little but the broker.
+    pub fn run_beside(&mut self, flood: &mut Session, time: Duration) -> Result<()> {
+        flood.turn_length = 1;
+        let end_ns = self.after_ns(time);
+        while self.now_ns() < end_ns {
+            self.turn(0)?;
+            let idle_ns = flood.idle_ns;
+            flood.turn(0)?;
+            self.idle_ns += flood.idle_ns - idle_ns;
+        }
+        Ok(())
+    }
+
     pub fn run_for(&mut self, time: Duration) -> Result<()> {
-        let end_ns = self.now_ns().saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX));
+        let end_ns = self.after_ns(time);
         while self.now_ns() < end_ns {
             self.turn(end_ns)?;
         }
@@ -180,7 +202,7 @@ impl<'a> Session<'a> {
     }
 
     /// Waits for work, until `deadline_ns` at most, and serves each connection that has some once.
-    fn turn(&mut self, deadline_ns: u64) -> Result<()> {
+    pub fn turn(&mut self, deadline_ns: u64) -> Result<()> {
         interrupt::check()?;
         let before_ns = self.now_ns();
         let had_work = self.ready.count() > 0;
@@ -209,7 +231,7 @@ impl<'a> Session<'a> {
             self.idle_ns += now_ns - before_ns;
         }
         if self.ready.count() > 0 {
-            for _ in 0..self.ready.count() {
+            for _ in 0..self.ready.count().min(self.turn_length) {
                 self.serve_next()?;
             }
             let (now, then) = (self.ledger.counts, self.last_progress.counts);
@@ -257,6 +279,7 @@ impl<'a> Session<'a> {
     }
 
     fn tick(&mut self) -> Result<()> {
+        self.deadline.check()?;
         let (now, mark) = (Instant::now(), self.mark());
         self.clients.iter_mut().try_for_each(|client| client.link.keep_alive(now))?;
         let age = Duration::from_nanos(mark.time_ns - self.pace.start_ns);

@@ -3,14 +3,16 @@
 use anyhow::Result;
 use leveret::amqp::{FieldTable, Method, Value};
 
-use crate::interrupt;
+use crate::interrupt::Deadline;
 use crate::net::{Broker, Endpoint, Link};
-use crate::workload::{DelayBy, ExchangeType, QueueType, Workload};
+use crate::workload::{DelayBy, ExchangeType, QueueType, Rejection, Workload};
 
 /// The header that a headers exchange routes by.
 pub const ROUTE_HEADER: &str = "route";
 /// Requests sent ahead of their replies.
 const PIPELINE_DEPTH: usize = 256;
+/// A large topology is made on this many connections, so that a broker can sync several changes together.
+const CONNECTIONS_MAX: u32 = 64;
 
 pub struct Topology {
     workload: Workload,
@@ -32,7 +34,7 @@ impl Topology {
     }
 
     /// The exchange that routes to the queues.
-    fn router(&self) -> &str {
+    pub fn router(&self) -> &str {
         let default = self.workload.exchange == ExchangeType::Default && !self.delays_by(DelayBy::Exchange);
         if default { "" } else { &self.prefix }
     }
@@ -44,7 +46,12 @@ impl Topology {
 
     /// The exchange to publish to.
     pub fn entrance(&self) -> String {
-        self.waiting_room().unwrap_or_else(|| self.router().to_owned())
+        self.waiting_room().unwrap_or_else(|| self.hop(self.workload.chain))
+    }
+
+    /// The exchange that is so many steps ahead of the router.
+    fn hop(&self, steps: u32) -> String {
+        if steps == 0 { self.router().to_owned() } else { format!("{}-hop-{steps}", self.prefix) }
     }
 
     /// Each key matches one binding, that of its index modulo the bindings.
@@ -86,6 +93,16 @@ impl Topology {
             (name, value.unwrap_or(text.as_str().into()))
         });
         let mut arguments: FieldTable = given.collect();
+        if workload.reject == Some(Rejection::DeadLetter) {
+            arguments.insert("x-dead-letter-exchange", self.router().into());
+        }
+        if workload.deduplicate {
+            arguments.insert("x-message-deduplication", true.into());
+            // Without a time, an id is forgotten with its message, which may leave before its twin comes.
+            if arguments.get("x-cache-ttl").is_none() {
+                arguments.insert("x-cache-ttl", Value::I64(60_000));
+            }
+        }
         match workload.queue_type {
             QueueType::Classic if workload.priorities > 1 => {
                 arguments.insert("x-max-priority", i64::from(workload.priorities - 1).into());
@@ -97,10 +114,10 @@ impl Topology {
         arguments
     }
 
-    pub fn declare(&self, requests: &mut Requests) -> Result<()> {
+    pub fn declare(&self, requests: &mut Requests, deadline: Deadline) -> Result<()> {
         let arguments = self.queue_arguments();
         for index in 0..self.workload.queues {
-            interrupt::check()?;
+            deadline.check()?;
             requests.declare_queue(&self.queue(index), &arguments)?;
         }
         if !self.router().is_empty() {
@@ -117,16 +134,32 @@ impl Topology {
             } else {
                 requests.declare_exchange(self.router(), kind, &FieldTable::new())?;
             }
+            requests.await_replies()?;
             for index in 0..self.workload.bindings() {
-                interrupt::check()?;
+                deadline.check()?;
                 let (key, arguments) = self.binding(index);
                 requests.bind(&self.queue(index % self.workload.queues), self.router(), &key, &arguments)?;
             }
+        }
+        for steps in 1..=self.workload.chain {
+            let (source, destination) = (&self.hop(steps), &self.hop(steps - 1));
+            let none = FieldTable::new();
+            requests.declare_exchange(source, "topic", &none)?;
+            requests.await_replies()?;
+            let arguments = none.as_table();
+            requests.send(Method::ExchangeBind {
+                destination,
+                source,
+                routing_key: "#",
+                no_wait: false,
+                arguments,
+            })?;
         }
         if let Some(name) = self.waiting_room() {
             let arguments = [("x-dead-letter-exchange", self.router().into())].into_iter().collect();
             requests.declare_queue(&name, &arguments)?;
             requests.declare_exchange(&name, "fanout", &FieldTable::new())?;
+            requests.await_replies()?;
             requests.bind(&name, &name, "", &FieldTable::new())?;
         }
         Ok(())
@@ -134,6 +167,17 @@ impl Topology {
 
     pub fn remove(&self, endpoint: &Endpoint) -> Result<()> {
         let mut requests = Requests::open(endpoint, &self.workload)?;
+        // Exchanges go first, with their bindings: RabbitMQ searches all bindings for each queue that it deletes.
+        for exchange in (0..=self.workload.chain).map(|steps| self.hop(steps)).chain(self.waiting_room()) {
+            if !exchange.is_empty() {
+                requests.send(Method::ExchangeDelete {
+                    exchange: &exchange,
+                    if_unused: false,
+                    no_wait: false,
+                })?;
+            }
+        }
+        requests.await_replies()?;
         let queues = (0..self.workload.queues).map(|index| self.queue(index));
         for queue in self.waiting_room().into_iter().chain(queues) {
             requests.send(Method::QueueDelete {
@@ -143,45 +187,52 @@ impl Topology {
                 no_wait: false,
             })?;
         }
-        for exchange in [self.router(), &self.waiting_room().unwrap_or_default()] {
-            if !exchange.is_empty() {
-                requests.send(Method::ExchangeDelete { exchange, if_unused: false, no_wait: false })?;
-            }
-        }
         requests.finish()
     }
 }
 
-/// A connection for changing the topology. It never publishes, so a broker's alarm does not block it.
+/// Connections for changing the topology. They never publish, so a broker's alarm does not block them.
 pub struct Requests {
-    link: Link,
+    links: Vec<Link>,
     unanswered: usize,
 }
 
 impl Requests {
     pub fn open(endpoint: &Endpoint, workload: &Workload) -> Result<Self> {
-        let mut link = Link::open(endpoint, workload.patience)?;
-        link.call(1, Method::ChannelOpen)?;
-        Ok(Self { link, unanswered: 0 })
+        let open = |_| {
+            let mut link = Link::open(endpoint, workload.patience)?;
+            link.call(1, Method::ChannelOpen)?;
+            Ok(link)
+        };
+        let count = (workload.bindings() / 64).clamp(1, CONNECTIONS_MAX);
+        Ok(Self { links: (0..count).map(open).collect::<Result<_>>()?, unanswered: 0 })
     }
 
     pub fn broker(&self) -> Broker {
-        self.link.broker.clone()
+        self.links[0].broker.clone()
+    }
+
+    /// The connections take the requests in turn.
+    fn link(&mut self, request: usize) -> &mut Link {
+        let index = request % self.links.len();
+        &mut self.links[index]
     }
 
     fn send(&mut self, method: Method) -> Result<()> {
-        method.encode(1, &mut self.link.output);
+        method.encode(1, &mut self.link(self.unanswered).output);
         self.unanswered += 1;
         if self.unanswered == PIPELINE_DEPTH { self.await_replies() } else { Ok(()) }
     }
 
     fn await_replies(&mut self) -> Result<()> {
-        (0..std::mem::take(&mut self.unanswered)).try_for_each(|_| self.link.reply().map(drop))
+        let unanswered = std::mem::take(&mut self.unanswered);
+        self.links.iter_mut().try_for_each(|link| link.flush().map(drop))?;
+        (0..unanswered).try_for_each(|request| self.link(request).reply().map(drop))
     }
 
     pub fn finish(mut self) -> Result<()> {
         self.await_replies()?;
-        self.link.close()
+        self.links.into_iter().try_for_each(Link::close)
     }
 
     fn declare_queue(&mut self, queue: &str, arguments: &FieldTable) -> Result<()> {

@@ -82,6 +82,13 @@ fn other_shapes_deliver_all_that_they_send() {
         "--exchange consistent-hash --queues 3 --size 0",
         "--size 300KiB --in-flight 4",
         "--transaction 7 --publishers 3 --rate 5000",
+        "--exchange topic --bindings 5 --chain 3",
+        "--get --consumers 3 --ack-every 2",
+        "--shuffle-acks --prefetch 16 --ack-every 16",
+        "--reject requeue --prefetch 9 --ack-every 3 --consumers 2",
+        "--reject requeue --prefetch 9 --queue-argument x-delayed-retry-min=5",
+        "--reject dead-letter --prefetch 9 --queues 2",
+        "--deduplicate --properties",
         "--delay 10ms..50ms --persistent --confirms 10",
         "--delay 10ms..50ms --delay-by ttl --exchange topic --queues 2",
     ] {
@@ -105,6 +112,39 @@ fn a_timed_run_receives_what_was_still_in_flight_at_its_end() {
 }
 
 #[test]
+fn every_kind_of_churn_counts_its_cycles() {
+    let broker = Broker::plain();
+    for kind in ["connections", "channels", "queues", "bindings --exchange topic"] {
+        let outcome = broker.run(&format!("--churn {kind} --churners 3 --duration 50ms --warmup 0s"));
+        assert_ne!(outcome["cycles"], 0, "{kind}");
+    }
+    assert_eq!(broker.run("--churn arrivals --churners 40")["cycles"], 40);
+}
+
+#[test]
+fn a_quiet_client_is_counted_apart_from_the_flood() {
+    let outcome = Broker::plain().run("--rate 1 --flood 2 --duration 200ms --warmup 0s");
+    assert_eq!(outcome["received"], outcome["published"]);
+    assert!(outcome["flood_per_second"].is_f64() && outcome["published"].as_u64() < Some(100), "{outcome}");
+}
+
+#[test]
+fn the_wide_suite_gives_costs_and_goes_on_past_rows_without_a_figure() {
+    let broker = Broker::plain();
+    let compare = |rows: &str, with: &str| {
+        json(loadgen(&format!("compare a={} --workload {rows}", broker.url)).args(["--with", with]))
+    };
+    let (code, comparison) = compare("wide/tls,wide/chain", "--messages 50");
+    let [tls, chain] = [0, 1].map(|index| &comparison["wide"][index]);
+    assert_eq!((code, &tls["rows"][0]["cells"][0]["absent"]), (0, &json!("not run")));
+    let [small, large] = [0, 1].map(|size| chain["rows"][size]["cells"][0]["median"].as_f64().unwrap());
+    assert!((chain["costs"][0].as_f64().unwrap() / (small / large / 10.0) - 1.0).abs() < 1e-9);
+
+    let (code, comparison) = compare("wide/chain", "--time-limit 0s");
+    assert_eq!((code, &comparison["rows"][1]["cells"][0]["absent"]), (1, &json!("timed out")));
+}
+
+#[test]
 fn tls_carries_a_load_but_only_to_a_broker_that_is_trusted() {
     let folder = TempDir::new().unwrap();
     let path = folder.path().to_owned();
@@ -123,6 +163,7 @@ fn tls_carries_a_load_but_only_to_a_broker_that_is_trusted() {
     assert!(refusal(&format!("run --url {}other.pem", broker.url)).contains("invalid peer certificate"));
     broker.url += "own.pem";
     assert_eq!(broker.run("--workload large --messages 300")["received"], 300);
+    assert_eq!(broker.run("--churn arrivals --churners 5")["cycles"], 5);
 }
 
 /// The exit code and the verdict on reliability, when `before` runs ahead of each start of the broker.
