@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{io, thread};
 
+use nix::errno::Errno;
 use nix::sys::time::TimeSpec;
 use nix::sys::timerfd::{self, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use nix::time::ClockId;
@@ -51,7 +52,8 @@ pub fn watch_wall_clock(on_step: impl Fn() + Send + 'static) -> io::Result<()> {
     let never = Expiration::OneShot(TimeSpec::new(1 << 33, 0));
     let flags = TimerSetTimeFlags::TFD_TIMER_ABSTIME | TimerSetTimeFlags::TFD_TIMER_CANCEL_ON_SET;
     let watch = move || {
-        while timer.set(never, flags).and_then(|()| timer.wait()).is_ok() {
+        // Setting the timer reports a step that came since the last wait.
+        while let Ok(()) | Err(Errno::ECANCELED) = timer.set(never, flags).and_then(|()| timer.wait()) {
             on_step();
         }
     };

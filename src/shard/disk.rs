@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
@@ -107,13 +106,12 @@ impl Shared {
                 self.journal.set(Some((group.file.clone(), file)));
                 result
             }
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(error),
+            Err(error) if is_direct_refused(&error) => Err(error),
             // Nothing was written, and the job can tell a shortage from a failure.
             Err(_) => return self.run_on_thread(group.into()),
         };
         match result {
-            // The file system has no direct I/O, or none of this alignment.
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+            Err(error) if is_direct_refused(&error) => {
                 self.is_direct_allowed.set(false);
                 self.run_on_thread(group.into());
             }
@@ -133,6 +131,12 @@ impl Shared {
     }
 }
 
+/// The file system has no direct I/O, none of this alignment, or none that can be polled, which glommio asks
+/// for wherever the device has it.
+fn is_direct_refused(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported)
+}
+
 async fn write_direct(file: &DmaFile, group: &GroupWrite) -> io::Result<()> {
     let mut buffer = file.alloc_dma_buffer(group.bytes.len());
     buffer.as_bytes_mut().copy_from_slice(&group.bytes);
@@ -143,9 +147,19 @@ async fn write_direct(file: &DmaFile, group: &GroupWrite) -> io::Result<()> {
 
 async fn open_journal(path: &Path) -> io::Result<DmaFile> {
     let file = OpenOptions::new().write(true).custom_flags(libc::O_DSYNC).dma_open(path).await?;
-    // SAFETY: `file` keeps the descriptor open for longer than this borrow.
-    let descriptor = unsafe { BorrowedFd::borrow_raw(file.as_raw_fd()) };
     // The next start waits for this lock, which a write in flight holds even after a kill.
-    rustix::fs::flock(descriptor, FlockOperation::NonBlockingLockShared)?;
+    rustix::fs::flock(&file, FlockOperation::NonBlockingLockShared)?;
     Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_refusal_of_direct_io_gives_it_up() {
+        for (code, gives_up) in [(libc::EINVAL, true), (libc::EOPNOTSUPP, true), (libc::EIO, false)] {
+            assert_eq!(is_direct_refused(&io::Error::from_raw_os_error(code)), gives_up);
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use nix::time::ClockId;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Descriptors that clients must leave to the rest of the broker, and to each shard's rings and store.
@@ -25,10 +26,7 @@ pub fn socket_limit(shard_count: u16) -> usize {
 
 /// How long the calling thread has run.
 pub fn thread_cpu_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is a valid place for the one value that the call writes.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("Linux has this clock").into()
 }
 
 /// Gives this thread's free memory back to the kernel.
