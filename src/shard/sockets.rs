@@ -245,10 +245,19 @@ impl Sockets {
     }
 
     fn fail(&mut self, key: u32, error: &io::Error, engine: &mut Engine) {
-        if let Stage::Handshake(waiting) = &self.sockets[key as usize].stage
-            && error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>())
-        {
-            tracing::info!(peer = %waiting.0.remote, "TLS handshake failed: {error}");
+        let socket = &self.sockets[key as usize];
+        if let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
+            let peer = socket.stream.remote().map(tracing::field::display);
+            match (&socket.stage, cause) {
+                (Stage::Handshake(_), _) => tracing::info!(peer, "TLS handshake failed: {error}"),
+                (_, rustls::Error::EncryptError) => {
+                    tracing::warn!(
+                        peer,
+                        "closing a connection whose TLS 1.2 keys are used up; TLS 1.3 renews them"
+                    )
+                }
+                _ => tracing::warn!(peer, "closing a connection whose TLS failed: {error}"),
+            }
             // The client is owed the alert that says why.
             if self.linger(key, engine).is_ok() {
                 return;

@@ -1,7 +1,7 @@
 //! One client's byte stream, plain or TLS. Nothing here waits: the poller reports when to try again.
 
 use std::io::{self, BufRead, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 
 use rustls::ServerConnection;
 
@@ -51,6 +51,10 @@ impl Stream {
 
     pub fn tls(&self) -> Option<&ServerConnection> {
         self.tls.as_deref()
+    }
+
+    pub fn remote(&self) -> Option<SocketAddr> {
+        self.tcp.peer_addr().ok().map(super::canonical)
     }
 
     /// Reads about `limit` bytes at most.

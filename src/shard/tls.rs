@@ -93,6 +93,7 @@ impl TlsSettings {
         let versions = if self.versions.is_empty() { rustls::ALL_VERSIONS } else { &self.versions };
         let mut provider = cryptography();
         provider.cipher_suites.retain(|suite| self.ciphers.is_empty() || self.ciphers.contains(suite));
+        provider.cipher_suites.sort_by_key(wears_out);
         let provider = Arc::new(provider);
         let builder = ServerConfig::builder_with_provider(provider.clone()).with_protocol_versions(versions);
         let builder = builder.map_err(|_| TlsError::NoCipher)?;
@@ -116,9 +117,16 @@ impl TlsSettings {
         let expiries =
             parsed.map(|certificate| certificate.tbs_certificate().validity().not_after.to_system_time());
         let expires_at = expiries.min().unwrap_or(SystemTime::UNIX_EPOCH);
-        let config = builder.with_single_cert(chain, key).map_err(|error| unusable(&self.key, error))?;
+        let mut config = builder.with_single_cert(chain, key).map_err(|error| unusable(&self.key, error))?;
+        config.ignore_client_order = true;
         Ok((Arc::new(config), expires_at))
     }
+}
+
+/// TLS 1.2 cannot renew its keys, so rustls ends a connection once it has sent as many records as its cipher
+/// is good for. With AES-GCM a busy consumer gets there in hours.
+fn wears_out(suite: &SupportedCipherSuite) -> bool {
+    matches!(suite, SupportedCipherSuite::Tls12(suite) if suite.common.confidentiality_limit < u64::MAX)
 }
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with only a C compiler")]

@@ -29,6 +29,10 @@ fn small_and_large_messages_pass_over_each_version() {
         let mut client =
             authority.dial(broker.address("amqps://"), None).log_in("guest", "guest", "/").unwrap();
         assert_eq!(client.stream.conn.protocol_version(), Some(version.into()));
+        if let Some(rustls::SupportedCipherSuite::Tls12(suite)) = client.stream.conn.negotiated_cipher_suite()
+        {
+            assert_eq!(suite.common.confidentiality_limit, u64::MAX, "its keys would be used up");
+        }
         client.declare("private");
         let bodies = [1, 20_000, 9 << 20, 0].map(|size| vec![size as u8 + 1; size]);
         bodies.iter().for_each(|body| client.publish("", "private", body).flush().unwrap());
@@ -89,7 +93,7 @@ fn a_hang_up_reloads_certificates_and_keeps_the_old_ones_if_the_new_are_broken()
     let mut early = old.dial(broker.address("amqps://"), None).log_in("guest", "guest", "/").unwrap();
     fs::write(broker.launch().path("tls/server.key"), "half written").unwrap();
     broker.signal(Signal::HUP);
-    eventually("the fault is logged", || broker.log().contains("kept the old").then_some(()));
+    broker.await_log("kept the old");
     assert!(is_trusted_by(&broker, &old));
     new.equip(broker.launch());
     broker.signal(Signal::HUP);

@@ -166,6 +166,12 @@ impl Broker {
         fs::read_to_string(self.launch().path("log")).unwrap()
     }
 
+    /// The log, once it has `text`. It is written a moment after what it tells of.
+    #[track_caller]
+    pub fn await_log(&self, text: &str) -> String {
+        eventually(&format!("the log says {text:?}"), || Some(self.log()).filter(|log| log.contains(text)))
+    }
+
     /// A file or folder of the process in /proc.
     pub fn proc(&self, name: &str) -> PathBuf {
         Path::new("/proc").join(self.child.id().to_string()).join(name)
