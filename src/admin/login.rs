@@ -1,10 +1,12 @@
 //! Who is calling, and what their tags let them reach.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::{HeaderMap, header};
+use axum::extract::ConnectInfo;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue, Uri, header};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
@@ -57,23 +59,17 @@ pub fn owner() -> Arc<User> {
 }
 
 /// Finds the user from a request's credentials.
-pub async fn identify(state: &State, headers: &HeaderMap, address: Option<IpAddr>) -> ApiResult<Arc<User>> {
-    let (name, password) = basic_credentials(headers).ok_or_else(ApiError::no_login)?;
-    log_in(state, &name, &password, address).await
+pub async fn identify(state: &State, head: &Parts) -> ApiResult<Arc<User>> {
+    let (name, password) = basic_credentials(&head.headers).ok_or_else(ApiError::no_login)?;
+    log_in(state, &name, &password, head).await
 }
 
-/// Checks a password, slowly if the address has had many wrong ones. An unknown address counts as remote.
-pub async fn log_in(
-    state: &State,
-    name: &str,
-    password: &[u8],
-    address: Option<IpAddr>,
-) -> ApiResult<Arc<User>> {
-    let address = address.map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.to_canonical());
+/// Checks a password, slowly if the address has had many wrong ones.
+pub async fn log_in(state: &State, name: &str, password: &[u8], head: &Parts) -> ApiResult<Arc<User>> {
+    let address = address(head);
     let topology = state.control.topology().await;
-    let user = topology
-        .authenticate(name, password, address.is_loopback())
-        .map(|name| topology.user(&name).cloned());
+    let user =
+        topology.authenticate(name, password, is_local(head)).map(|name| topology.user(&name).cloned());
     drop(topology);
     match (state.logins.pause_ms(address, user.is_ok(), state.control.clock().now().clock_ms), &user) {
         (0, Ok(_)) => {}
@@ -85,10 +81,68 @@ pub async fn log_in(
     user.ok().flatten().ok_or_else(ApiError::no_login)
 }
 
+fn address(head: &Parts) -> IpAddr {
+    let peer = head.extensions.get::<ConnectInfo<SocketAddr>>();
+    peer.map_or(Ipv4Addr::UNSPECIFIED.into(), |peer| peer.0.ip().to_canonical())
+}
+
+/// Whether the caller is on this machine. The socket alone does not tell: a proxy here passes on anybody's
+/// requests, and so does a browser here for a site that has pointed its own name at loopback.
+pub fn is_local(head: &Parts) -> bool {
+    let forwarding = ["forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip"];
+    let mut names = [header::HOST, header::ORIGIN].into_iter().flat_map(|name| head.headers.get_all(name));
+    address(head).is_loopback()
+        && !forwarding.iter().any(|name| head.headers.contains_key(*name))
+        && names.all(names_loopback)
+}
+
+fn names_loopback(value: &HeaderValue) -> bool {
+    let Ok(uri) = Uri::try_from(value.as_bytes()) else { return false };
+    let host = uri.host().unwrap_or("").trim_matches(['[', ']', '.']);
+    match host.parse::<IpAddr>() {
+        Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
+        Err(_) => host.rsplit('.').next().is_some_and(|last| last.eq_ignore_ascii_case("localhost")),
+    }
+}
+
 fn basic_credentials(headers: &HeaderMap) -> Option<(String, Vec<u8>)> {
     let (scheme, encoded) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     let decoded =
         BASE64_STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
     let colon = decoded.iter().position(|byte| *byte == b':')?;
     Some((str::from_utf8(&decoded[..colon]).ok()?.into(), decoded[colon + 1..].into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_request_from_loopback_to_loopback_is_local() {
+        let is_local = |peer: &str, name: &str, value: &str| {
+            let peer = ConnectInfo(SocketAddr::new(peer.parse().unwrap(), 1));
+            is_local(
+                &axum::http::Request::get("/")
+                    .extension(peer)
+                    .header(name, value)
+                    .body(())
+                    .unwrap()
+                    .into_parts()
+                    .0,
+            )
+        };
+        for host in ["localhost", "LocalHost.:15672", "shop.localhost", "127.0.0.2:1", "[::1]:1", "0.0.0.0:1"]
+        {
+            assert!(
+                is_local("::ffff:127.0.0.1", "host", host) && !is_local("192.0.2.1", "host", host),
+                "{host}"
+            );
+            assert!(is_local("::1", "origin", &format!("http://{host}")), "{host}");
+        }
+        for host in ["shop.test:15672", "localhost.shop.test", "127.0.0.1.shop.test", "192.0.2.1", "null", ""]
+        {
+            assert!(!is_local("127.0.0.1", "host", host) && !is_local("127.0.0.1", "origin", host), "{host}");
+        }
+        assert!(!is_local("127.0.0.1", "x-forwarded-for", "192.0.2.1"));
+    }
 }

@@ -1,11 +1,10 @@
 //! Takes a request from its socket to its handler: login, guard, body, handler, response.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::HttpBody;
-use axum::extract::{ConnectInfo, Query, RawPathParams, Request};
+use axum::extract::{Query, RawPathParams, Request};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::{map_request, map_response};
 use axum::response::{IntoResponse, Response};
@@ -86,13 +85,13 @@ async fn serve(
     request: Request,
 ) -> ApiResult<Response> {
     let (head, body) = request.into_parts();
-    if route.method != Method::GET {
+    // The page could not read the answer to a GET, but could time it, and make it costly.
+    if route.method != Method::GET || (listener == Listener::Api && route.guard != Guard::Public) {
         refuse_cross_site(&head.headers)?;
     }
-    let address = head.extensions.get::<ConnectInfo<SocketAddr>>().map(|peer| peer.0.ip());
     let user = match listener {
         _ if route.guard == Guard::Public => Arc::default(),
-        Listener::Api => login::identify(&state, &head.headers, address).await?,
+        Listener::Api => login::identify(&state, &head).await?,
         Listener::Owner | Listener::Prometheus => login::owner(),
     };
     let segments = segments.iter().map(|(name, value)| (name.into(), value.into())).collect();
@@ -164,6 +163,9 @@ impl AsRef<[u8]> for Upload {
 }
 
 async fn read_upload(body: axum::body::Body) -> ApiResult<Bytes> {
+    if body.size_hint().lower() > LARGE_BODY_BYTES as u64 {
+        return Err(ApiError::bad_request(format!("a body may have at most {LARGE_BODY_BYTES} bytes")));
+    }
     let most = body.size_hint().upper().unwrap_or(u64::MAX).min(LARGE_BODY_BYTES as u64) as usize;
     if most <= BODY_BYTES {
         return read_body(body, BODY_BYTES).await;
@@ -198,14 +200,39 @@ pub fn refuse_cross_site(headers: &HeaderMap) -> ApiResult<()> {
     Ok(())
 }
 
-/// A browser sends remembered credentials with any site's form. Scripts send no `Origin`.
+/// A browser sends remembered credentials with any site's form. Scripts send neither header, and a
+/// browser's GET has no `Origin`.
 fn is_cross_site(headers: &HeaderMap) -> bool {
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    let Some(origin) = headers.get(header::ORIGIN) else { return false };
+    let Some(origin) = headers.get(header::ORIGIN) else {
+        return matches!(text("sec-fetch-site"), Some("cross-site" | "same-site"));
+    };
     let own = origin
         .to_str()
         .ok()
         .and_then(|origin| origin.split_once("://"))
         .is_some_and(|(_, host)| Some(host) == text("host"));
     !own && text("sec-fetch-site") != Some("same-origin")
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::poll_once;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn large_uploads_wait_for_room_until_the_bytes_of_others_are_dropped() {
+        // Zeros that nobody touches take no memory.
+        let upload = |length: usize| read_upload(vec![0; length].into());
+        assert!(upload(LARGE_BODY_BYTES + 1).await.is_err());
+        let (first, _second) =
+            (upload(LARGE_BODY_BYTES).await.unwrap(), upload(LARGE_BODY_BYTES).await.unwrap());
+        assert_eq!(upload(BODY_BYTES).await.unwrap().len(), BODY_BYTES);
+        let (mut third, part) = (Box::pin(upload(BODY_BYTES + 1)), first.slice(..1));
+        drop(first);
+        assert!(poll_once(&mut third).await.is_none());
+        drop(part);
+        assert_eq!(third.await.unwrap().len(), BODY_BYTES + 1);
+    }
 }

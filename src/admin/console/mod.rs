@@ -102,7 +102,7 @@ async fn sign_in(extract::State(state): Shared, request: Request) -> ApiResult<R
     let (head, body) = request.into_parts();
     refuse_cross_site(&head.headers)?;
     let (form, visitor) = (Parameters::parse(&read_body(body, LOGIN_BYTES).await?), Visitor(&head));
-    let user = login::log_in(&state, form.get("user"), form.get("password").as_bytes(), visitor.address())
+    let user = login::log_in(&state, form.get("user"), form.get("password").as_bytes(), &head)
         .await
         .map_err(|_| ApiError::not_authorised("That name and password do not match."))?;
     Guard::Member.check(&user, None).map_err(|_| {

@@ -1,10 +1,8 @@
 //! Who has signed in. Sessions live in memory, so a restart ends them.
 
-use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use axum::extract::ConnectInfo;
 use axum::http::header;
 use axum::http::request::Parts;
 use axum::http::uri::Authority;
@@ -30,10 +28,6 @@ impl<'a> Visitor<'a> {
         self.0.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or("")
     }
 
-    pub fn address(self) -> Option<IpAddr> {
-        self.0.extensions.get::<ConnectInfo<SocketAddr>>().map(|peer| peer.0.ip().to_canonical())
-    }
-
     pub fn knows(self, token: &str) -> bool {
         self.header("x-csrf-token").as_bytes().ct_eq(token.as_bytes()).into()
     }
@@ -46,7 +40,7 @@ impl<'a> Visitor<'a> {
     }
 
     fn is_local(self) -> bool {
-        self.address().is_some_and(|address| address.is_loopback())
+        crate::admin::login::is_local(self.0)
     }
 
     fn cookie(self, name: &str) -> Option<&'a str> {
@@ -161,14 +155,18 @@ impl Sessions {
 
 #[cfg(test)]
 mod tests {
+    use std::net::SocketAddr;
+
+    use axum::extract::ConnectInfo;
+
     use super::*;
     use crate::topology::Change;
 
     fn request(address: &str, set_cookie: &str) -> Parts {
         let cookies = format!("other=\u{e9}; {}", set_cookie.split(';').next().unwrap());
         let request = axum::http::Request::builder()
-            .header("host", "broker:15672")
-            .header("origin", "https://broker:15672")
+            .header("host", "localhost:15672")
+            .header("origin", "https://localhost:15672")
             .header("cookie", cookies.as_bytes())
             .extension(ConnectInfo(SocketAddr::new(address.parse().unwrap(), 1)));
         request.body(()).unwrap().into_parts().0
