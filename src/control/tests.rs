@@ -43,7 +43,10 @@ fn open(folder: &Path) -> Control {
 
 impl Bench {
     fn start(folder: &Path, limits: Limits) -> Self {
-        let control = open(folder);
+        Self::of(open(folder), limits)
+    }
+
+    fn of(control: Control, limits: Limits) -> Self {
         let vhost = control.topology().vhost("/").unwrap().id;
         let (mailboxes, fault) = (Mailboxes::new(2), control.database.fault.clone());
         let (ring, bell) = mpsc::channel();
@@ -253,4 +256,51 @@ fn the_clock_goes_on_from_its_saved_offset() {
     open(folder.path()).database.save_clock_offset(-3_600_000).unwrap();
     let now = open(folder.path()).clock().now();
     assert_eq!((now.wall_ms - now.clock_ms + 30_000) / 60_000, 60);
+}
+
+#[test]
+fn a_step_of_the_wall_clock_is_saved_even_if_the_disk_is_full_at_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut control = open(folder.path());
+    // As after the wall clock was set back by an hour.
+    control.clock = Clock::start(3_600_000);
+    *control.database.fault.lock().unwrap() = Some(ErrorKind::StorageFull);
+    let bench = Bench::of(control, no_alarms());
+    bench.handle.look_around();
+    // Time for the first try. The test holds without it, but shows less.
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    *bench.fault.lock().unwrap() = None;
+    let is_saved = || {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        let copy = after_kill(folder.path());
+        // A copy that was made during a commit may be no database.
+        Control::open(&copy.path().join("topology.redb"), 2, Defaults::default())
+            .is_ok_and(|control| control.database.clock_offset_ms().abs_diff(3_600_000) < 60_000)
+    };
+    assert!((0..600).any(|_| is_saved()));
+}
+
+#[test]
+fn a_large_commit_reaches_the_shards_in_slices_with_changes_to_live_queues_last() {
+    let folder = tempfile::tempdir().unwrap();
+    let bench = Bench::start(folder.path(), no_alarms());
+    let vhost = bench.vhost;
+    bench.ask(declare_queue(vhost, "live", &[]));
+    let mut copy = block_on(bench.handle.topology()).clone();
+    let import = move |planner: &mut Planner| -> Result<_, Refusal> {
+        planner.put_policies(vec![policy(vhost, PolicyClass::User, "p", 0, &[("message-ttl", 5.into())])])?;
+        for number in 0..writer::SLICE_SIZE {
+            planner.plan(&declare_queue(vhost, &number.to_string(), &[]))?;
+        }
+        Ok(everything(planner.topology()))
+    };
+    let planned = block_on(bench.handle.change(import)).unwrap();
+    let mut mail = Vec::new();
+    bench.mailboxes.take(1, &mut mail);
+    let [Envelope::Changes(first), Envelope::Inspect(_), Envelope::Changes(second)] = &mail[..] else {
+        panic!("expected two slices");
+    };
+    assert!(matches!(&second[..], [.., Change::PutQueue(queue)] if &*queue.name == "live"));
+    first.iter().chain(&second[..]).for_each(|change| copy.apply(change));
+    assert_eq!(everything(&copy), planned);
 }

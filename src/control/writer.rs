@@ -1,19 +1,23 @@
 //! The control thread's loop: plan what has arrived, sync it once, tell the shards, answer.
 
-use std::mem;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use super::database::Database;
 use super::{ControlError, SharedPlanner};
 use crate::amqp::{Refusal, ReplyCode};
 use crate::engine::{Envelope, ReplyTo};
 use crate::shard::Mailboxes;
-use crate::topology::{Outcome, Planner, Request};
+use crate::topology::{Change, Outcome, Planner, Request, Step};
 
 /// Requests per commit, at most.
 const GROUP_SIZE: usize = 4096;
+/// Changes that a shard applies in one turn, at most.
+pub(super) const SLICE_SIZE: usize = 512;
+/// A shard that has not taken its slice by then is stopping, or too busy to gain from a pause.
+const SLICE_PATIENCE: Duration = Duration::from_millis(50);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Is told whether the work's changes were stored.
@@ -40,9 +44,10 @@ impl Writer {
     pub fn run(mut self, commands: &Receiver<Command>) -> Result<(), ControlError> {
         // Clean-ups that a full disk refused. Nobody else would ask for them again.
         let mut postponed = Group::new();
+        let mut unsaved_offset_ms = None;
         let mut retry_at = Instant::now();
         loop {
-            let first = match postponed.is_empty() {
+            let first = match postponed.is_empty() && unsaved_offset_ms.is_none() {
                 true => commands.recv().map_err(RecvTimeoutError::from),
                 false => commands.recv_timeout(retry_at.saturating_duration_since(Instant::now())),
             };
@@ -52,6 +57,7 @@ impl Writer {
             let mut group = Group::new();
             if Instant::now() >= retry_at {
                 (group, retry_at) = (mem::take(&mut postponed), Instant::now() + RETRY_PAUSE);
+                unsaved_offset_ms = self.save_clock_offset(unsaved_offset_ms)?;
             }
             let mut other = None;
             for command in first.into_iter().chain(commands.try_iter().take(GROUP_SIZE)) {
@@ -65,12 +71,18 @@ impl Writer {
             match other {
                 Some(Command::Work(work)) => self.work(work)?,
                 Some(Command::SaveClockOffset(offset_ms)) => {
-                    _ = unless_full(self.database.save_clock_offset(offset_ms))?
+                    unsaved_offset_ms = self.save_clock_offset(Some(offset_ms))?
                 }
                 Some(Command::Stop) => return Ok(()),
                 Some(Command::Request(..)) | None => {}
             }
         }
+    }
+
+    /// Returns the offset if it is to be tried again later.
+    fn save_clock_offset(&mut self, offset_ms: Option<i64>) -> Result<Option<i64>, ControlError> {
+        let Some(offset_ms) = offset_ms else { return Ok(None) };
+        Ok(unless_full(self.database.save_clock_offset(offset_ms))?.is_err().then_some(offset_ms))
     }
 
     /// Returns the requests to try again later.
@@ -127,9 +139,23 @@ impl Writer {
     }
 
     fn announce(&self, planner: &mut Planner) {
-        if !planner.pending().is_empty() {
-            let changes: Arc<[_]> = planner.take_changes().into();
+        for (index, changes) in slices(planner.take_steps()).enumerate() {
+            if index > 0 {
+                self.let_shards_serve();
+            }
             self.mailboxes.broadcast(|_| Envelope::Changes(changes.clone()));
+        }
+    }
+
+    /// Waits until the shards have read their mail, and then leaves them as long again for their clients.
+    fn let_shards_serve(&self) {
+        let (started, (reading, all_have_read)) = (Instant::now(), mpsc::channel::<()>());
+        self.mailboxes.broadcast(move |_| {
+            let reading = reading.clone();
+            Envelope::Inspect(Box::new(|_| drop(reading)))
+        });
+        if all_have_read.recv_timeout(SLICE_PATIENCE) == Err(RecvTimeoutError::Disconnected) {
+            thread::sleep(started.elapsed());
         }
     }
 
@@ -140,11 +166,25 @@ impl Writer {
     }
 }
 
+/// Cuts a commit into parts, between which clients may be served.
+fn slices(mut steps: Vec<Step>) -> impl Iterator<Item = Arc<[Change]>> {
+    let has = |is_sought: fn(&Change) -> bool| steps.iter().any(|step| is_sought(&step.change));
+    // No client may work in a vhost that is half gone.
+    let size = if has(|change| matches!(change, Change::DeleteVhost(_))) { usize::MAX } else { SLICE_SIZE };
+    if steps.len() > size && !has(|change| matches!(change, Change::DeleteQueue(_))) {
+        // A live queue's new limit or TTL acts at once, so the way of its dead letters must be there first.
+        steps.sort_by_key(|step| matches!(step.undo, Change::PutQueue(_)));
+    }
+    let mut changes = steps.into_iter().map(|step| step.change).peekable();
+    std::iter::from_fn(move || changes.peek().is_some().then(|| changes.by_ref().take(size).collect()))
+}
+
 /// Turns a full disk into a refusal. Any other error stays fatal.
 fn unless_full(result: Result<(), ControlError>) -> Result<Result<(), Refusal>, ControlError> {
     match result {
         Err(error) if error.is_full_disk() => {
-            tracing::warn!(%error, "a change to the topology was refused");
+            // Clients decide how often this comes up, and a `peer` makes the log limit it.
+            tracing::warn!(peer = tracing::field::Empty, %error, "a change to the topology was refused");
             Ok(Err(Refusal::new(ReplyCode::ResourceError, "the change cannot be stored: the disk is full")))
         }
         other => other.map(Ok),

@@ -279,23 +279,13 @@ impl Planner {
 
     /// Governs anew what one of the `added` policies matches, and what has lost its policy.
     fn reapply_policies(&mut self, vhost: VhostId, added: &[Arc<Policy>]) -> Result<(), Refusal> {
-        let (topology, mut slow_matches) = (self.topology(), 0);
-        let added: Vec<_> = added.iter().map(|policy| (policy, policy.pattern.impatient())).collect();
+        let (topology, mut slow_matches_left) = (self.topology(), limits::SLOW_MATCHES);
         let vhost = topology.find_vhost(vhost)?;
         let is_gone = |policy: &Arc<Policy>| vhost.policies.get(policy.class, &policy.name) != Some(policy);
         let mut is_touched = |name: &str, held: &[&Option<Arc<Policy>>]| {
             let mut touched = held.iter().copied().flatten().any(is_gone);
-            for (policy, impatient) in &added {
-                let in_time = impatient.try_match(name).or_else(|| {
-                    slow_matches += 1;
-                    policy.pattern.try_match(name).filter(|_| slow_matches <= limits::SLOW_MATCHES)
-                });
-                touched |= in_time.ok_or_else(|| {
-                    Refusal::precondition(format!(
-                        "the pattern of policy '{}' takes too long to match",
-                        policy.name
-                    ))
-                })?;
+            for policy in added {
+                touched |= policy.matches_in_time(name, &mut slow_matches_left)?;
             }
             Ok::<_, Refusal>(touched)
         };

@@ -25,6 +25,8 @@ pub const PATTERN_INSTRUCTIONS: usize = 4096;
 pub const QUICK_PATTERN_STEPS: usize = 2000;
 /// When the new policies of one change are tried on a vhost's names.
 pub const SLOW_MATCHES: usize = 500;
+/// When a vhost's policies are tried on one new name.
+pub const SLOW_MATCHES_OF_A_NAME: usize = 4;
 pub const PARAMETERS: usize = 1000;
 /// The values of all global parameters together.
 pub const TOTAL_PARAMETER_BYTES: usize = 16 * 1024 * 1024;

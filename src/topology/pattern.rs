@@ -1,7 +1,7 @@
 //! The regular expressions of permissions and policies.
 
 use std::error::Error;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use fancy_regex::{Assertion, Expr, Regex, RegexBuilder};
 
@@ -20,7 +20,15 @@ pub struct Pattern {
 enum Matcher {
     Everything,
     Empty,
-    Expression(Arc<Regex>),
+    Expression(Arc<Expression>),
+}
+
+#[derive(Debug)]
+struct Expression {
+    regex: Regex,
+    backtracks: bool,
+    /// A copy that gives up on a slow match. The library has no other way to count steps.
+    impatient: OnceLock<Regex>,
 }
 
 impl Pattern {
@@ -49,7 +57,7 @@ impl Pattern {
             "" | ".*" | "^.*" => Matcher::Everything,
             "^$" => Matcher::Empty,
             _ => build(expression, limits::PATTERN_STEPS)
-                .map(|regex| Matcher::Expression(Arc::new(regex)))
+                .map(|expression| Matcher::Expression(Arc::new(expression)))
                 .map_err(|cause| Refusal::precondition(format!("invalid_regexp '{source}': {cause}")))?,
         };
         Ok(Self { source: source.into(), matcher })
@@ -63,11 +71,24 @@ impl Pattern {
         self.try_match(name).unwrap_or(false)
     }
 
-    /// A copy that gives up on a slow match. The library has no other way to count steps.
-    pub(super) fn impatient(&self) -> Self {
-        let Matcher::Expression(regex) = &self.matcher else { return self.clone() };
-        let regex = build(regex.as_str(), limits::QUICK_PATTERN_STEPS).expect("it was built before");
-        Self { source: self.source.clone(), matcher: Matcher::Expression(Arc::new(regex)) }
+    /// Otherwise a match takes time in proportion to the name.
+    pub(super) fn backtracks(&self) -> bool {
+        matches!(&self.matcher, Matcher::Expression(expression) if expression.backtracks)
+    }
+
+    /// `None` if the match is a slow one.
+    pub(super) fn try_quickly(&self, name: &str) -> Option<bool> {
+        match &self.matcher {
+            Matcher::Expression(expression) if expression.backtracks => {
+                let again = || build(expression.regex.as_str(), limits::QUICK_PATTERN_STEPS);
+                expression
+                    .impatient
+                    .get_or_init(|| again().expect("it was built before").regex)
+                    .is_match(name)
+                    .ok()
+            }
+            _ => self.try_match(name),
+        }
     }
 
     /// `None` past the step limit.
@@ -75,23 +96,25 @@ impl Pattern {
         match &self.matcher {
             Matcher::Everything => Some(true),
             Matcher::Empty => Some(name.is_empty()),
-            Matcher::Expression(regex) => regex.is_match(name).ok(),
+            Matcher::Expression(expression) => expression.regex.is_match(name).ok(),
         }
     }
 }
 
-fn build(expression: &str, steps: usize) -> Result<Regex, Box<dyn Error>> {
-    let automata = large_automata(&Expr::parse_tree(expression)?.expr)?;
-    Ok(RegexBuilder::new(expression)
+fn build(expression: &str, steps: usize) -> Result<Expression, Box<dyn Error>> {
+    let (automata, backtracks) = large_automata(&Expr::parse_tree(expression)?.expr)?;
+    let regex = RegexBuilder::new(expression)
         .backtrack_limit(steps)
         .max_prog_size(limits::PATTERN_INSTRUCTIONS)
         .delegate_size_limit(limits::PATTERN_COMPILED_BYTES / automata)
-        .build()?)
+        .build()?;
+    Ok(Expression { regex, backtracks, impatient: OnceLock::new() })
 }
 
 /// The library limits each automaton, and not their sum. A plain expression is one. One that backtracks is cut
-/// into many, and only a class or a counted repeat makes such a piece much larger than its text.
-fn large_automata(root: &Expr) -> Result<usize, String> {
+/// into many, and only a class or a counted repeat makes such a piece much larger than its text. Gives their number,
+/// and whether it backtracks.
+fn large_automata(root: &Expr) -> Result<(usize, bool), String> {
     let (mut classes, mut repeats, mut backtracks, mut waiting) = (0, 0, false, vec![root]);
     while let Some(node) = waiting.pop() {
         match node {
@@ -111,7 +134,7 @@ fn large_automata(root: &Expr) -> Result<usize, String> {
     if classes > limits::PATTERN_CLASSES {
         return Err(format!("a pattern may have at most {} character classes", limits::PATTERN_CLASSES));
     }
-    Ok(if backtracks { (classes + repeats).max(1) } else { 1 })
+    Ok((if backtracks { (classes + repeats).max(1) } else { 1 }, backtracks))
 }
 
 impl PartialEq for Pattern {

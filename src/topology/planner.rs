@@ -80,7 +80,11 @@ impl Planner {
     }
 
     pub fn take_changes(&mut self) -> Vec<Change> {
-        std::mem::take(&mut self.pending).into_iter().map(|step| step.change).collect()
+        self.take_steps().into_iter().map(|step| step.change).collect()
+    }
+
+    pub fn take_steps(&mut self) -> Vec<Step> {
+        std::mem::take(&mut self.pending)
     }
 
     /// Undoes all but the first `keep` pending changes. Their ids stay used.
@@ -100,13 +104,18 @@ impl Planner {
     pub fn plan(&mut self, request: &Request) -> Outcome {
         match self.topology.decide(request)? {
             Decision::Nothing(reply) => return Ok(reply),
-            Decision::CreateQueue(queue) => {
+            Decision::CreateQueue(mut queue) => {
                 self.check_room_for(&queue.arguments)?;
+                if queue.name.is_empty() {
+                    queue.name = generated_name();
+                }
+                self.topology.find_vhost(queue.vhost)?.policies.check_effort(&queue.name)?;
                 let queue = self.create_queue(queue);
                 return Ok(Reply::Queue { id: queue.id, name: queue.name.clone(), created: true });
             }
             Decision::CreateExchange { exchange, delayed } => {
                 self.check_room_for(&exchange.arguments)?;
+                self.topology.find_vhost(exchange.vhost)?.policies.check_effort(&exchange.name)?;
                 self.create_exchange(exchange, delayed);
             }
             Decision::Bind(binding) => {
@@ -190,11 +199,6 @@ impl Planner {
     }
 
     fn create_queue(&mut self, mut queue: QueueDefinition) -> Arc<QueueDefinition> {
-        if queue.name.is_empty() {
-            let mut random = [0; 16];
-            getrandom::fill(&mut random).expect("the kernel has random numbers");
-            queue.name = format!("amq.gen-{}", BASE64_URL_SAFE_NO_PAD.encode(random)).into();
-        }
         queue.id = self.new_queue_id(queue.owner);
         self.govern_queue(&mut queue);
         let queue = Arc::new(queue);
@@ -290,6 +294,12 @@ impl Planner {
             count_down(&mut self.connections_per_user, &user);
         }
     }
+}
+
+fn generated_name() -> Arc<str> {
+    let mut random = [0; 16];
+    getrandom::fill(&mut random).expect("the kernel has random numbers");
+    format!("amq.gen-{}", BASE64_URL_SAFE_NO_PAD.encode(random)).into()
 }
 
 fn count_down<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: &K) {

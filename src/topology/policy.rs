@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::arguments::{Merge, Rule, check_retry};
 use super::exchange_arguments::ALTERNATE;
-use super::{Pattern, QueueKind, VhostId};
+use super::{Pattern, QueueKind, VhostId, limits};
 use crate::amqp::{FieldTable, Refusal, Value};
 
 /// Keys that tune RabbitMQ's clusters and files and have no queue argument. They are kept, to no effect.
@@ -94,6 +94,17 @@ impl Policy {
         rule.check(value).map_err(|reason| format!("is invalid: {reason}"))
     }
 
+    /// Whether its pattern matches the name. A slow match uses up one of `slow_matches_left`.
+    pub(super) fn matches_in_time(&self, name: &str, slow_matches_left: &mut usize) -> Result<bool, Refusal> {
+        let in_time = self.pattern.try_quickly(name).or_else(|| {
+            *slow_matches_left = slow_matches_left.checked_sub(1)?;
+            self.pattern.try_match(name)
+        });
+        in_time.ok_or_else(|| {
+            Refusal::precondition(format!("the pattern of policy '{}' takes too long to match", self.name))
+        })
+    }
+
     /// As in RabbitMQ, a policy with a key that a type of queue cannot follow passes such queues by.
     fn suits(&self, kind: QueueKind) -> bool {
         let tolerated = |key: &str| matches!(key, "queue-version" | "queue-leader-locator");
@@ -116,6 +127,13 @@ impl PolicyBook {
 
     pub fn get(&self, class: PolicyClass, name: &str) -> Option<&Arc<Policy>> {
         self.all(class).iter().find(|policy| &*policy.name == name)
+    }
+
+    /// Refuses a new name that would hold up other requests, or escape a policy that gives up on it.
+    pub(super) fn check_effort(&self, name: &str) -> Result<(), Refusal> {
+        let mut slow_matches_left = limits::SLOW_MATCHES_OF_A_NAME;
+        let mut risky = self.0.iter().flatten().filter(|policy| policy.pattern.backtracks());
+        risky.try_for_each(|policy| policy.matches_in_time(name, &mut slow_matches_left).map(drop))
     }
 
     pub(super) fn for_queue(&self, name: &str, kind: QueueKind) -> Policies {

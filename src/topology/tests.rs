@@ -403,6 +403,27 @@ fn a_policy_that_is_slow_on_many_names_is_refused() {
 }
 
 #[test]
+fn a_new_name_on_which_policies_are_slow_is_refused() {
+    let (mut planner, vhost) = start();
+    let put = |planner: &mut Planner, number: usize| {
+        let policy =
+            policy(vhost, PolicyClass::Operator, &number.to_string(), 0, &[("max-length", Value::I64(1))]);
+        planner
+            .put_policies(vec![Policy { pattern: Pattern::new(r"^(a|a)*(?=b)\1").unwrap(), ..policy }])
+            .unwrap()
+    };
+    let refused = |outcome: Outcome| assert_refused(outcome, ReplyCode::PreconditionFailed, "too long");
+    put(&mut planner, 0);
+    refused(planner.plan(&declare_queue(vhost, &"a".repeat(30), &[])));
+    refused(planner.plan(&declare_exchange(vhost, &"a".repeat(30), "fanout", &[])));
+    (1..limits::SLOW_MATCHES_OF_A_NAME).for_each(|number| put(&mut planner, number));
+    planner.plan(&declare_queue(vhost, &("a".repeat(12) + "1"), &[])).unwrap();
+    put(&mut planner, limits::SLOW_MATCHES_OF_A_NAME);
+    refused(planner.plan(&declare_queue(vhost, &("a".repeat(12) + "2"), &[])));
+    planner.plan(&declare_queue(vhost, "orders", &[])).unwrap();
+}
+
+#[test]
 fn global_parameters_are_limited_in_number_and_size() {
     let (mut planner, _) = start();
     (0..limits::PARAMETERS).for_each(|number| planner.put_parameter(&number.to_string(), "1").unwrap());
