@@ -1,6 +1,6 @@
 //! The topology's file: a redb database of records, and one header.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::ErrorKind;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -59,7 +59,7 @@ impl Database {
     pub fn verify(path: &Path, planner: &mut Planner) -> Result<(), ControlError> {
         let database = Self { path: path.into(), ..Self::default() };
         let open_copy = || -> Result<_, redb::Error> {
-            let (bytes, copy) = (std::fs::read(path)?, InMemoryBackend::new());
+            let (bytes, copy) = (fs::read(path)?, InMemoryBackend::new());
             copy.set_len(bytes.len() as u64)?;
             copy.write(0, &bytes)?;
             Ok(redb::Builder::new().set_check_integrity_on_open(true).create_with_backend(copy)?)
@@ -121,8 +121,9 @@ impl Database {
 
     fn connect(&self) -> Result<(redb::Database, Header), ControlError> {
         let attempt = || -> Result<_, redb::Error> {
-            // redb would create it readable by all, and it holds password hashes.
-            OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&self.path)?;
+            if !self.path.try_exists()? {
+                create(&self.path)?;
+            }
             // A record lost to damage would be a queue whose messages are dropped. We read all pages anyway.
             let mut options = redb::Builder::new();
             let open =
@@ -168,6 +169,15 @@ impl Database {
     fn unreadable(&self, cause: impl Into<String>) -> ControlError {
         ControlError::Unreadable { path: self.path.clone(), cause: cause.into() }
     }
+}
+
+/// redb never again opens a file whose making was cut short, by a kill or a full disk.
+fn create(path: &Path) -> Result<(), redb::Error> {
+    let draft = path.with_added_extension("new");
+    // redb would create it readable by all, and it holds password hashes.
+    OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    drop(redb::Database::create(&draft)?);
+    Ok(fs::rename(draft, path)?)
 }
 
 fn write(open: &redb::Database, writes: &Writes, header: Header) -> Result<(), redb::Error> {
