@@ -195,7 +195,7 @@ impl Engine {
                 && (self.shared.post.has_local()
                     || !self.busy.is_empty()
                     || self.awaiting_sync.front().is_some_and(|(ticket, _)| *ticket <= store.synced())
-                    || !self.shared.after_relief.is_empty() && !store.is_congested()
+                    || self.is_relieved()
                     || self.wheel.next_due().is_some_and(|due| due <= self.shared.now.clock_ms))
     }
 
@@ -227,18 +227,26 @@ impl Engine {
         self.resume_stirred();
     }
 
+    /// Whether what a congested store held back may go. That only paces senders, and in a stop none goes on,
+    /// so a full disk need not hold the stop up.
+    fn is_relieved(&self) -> bool {
+        let queue::Context { store, after_relief, is_stopping, .. } = &self.shared;
+        !after_relief.is_empty() && (*is_stopping || !store.is_congested())
+    }
+
     /// Acts on what the disk has finished.
     fn follow_store(&mut self) {
         while let Some(lane) = self.shared.store.next_woken() {
             self.mark_dirty(lane.queue);
         }
+        let is_relieved = self.is_relieved();
         let queue::Context { store, post, after_sync, after_relief, .. } = &mut self.shared;
         let mut send = |(origin, event)| post.to(origin).events.push(event);
         while let Some((_, events)) = self.awaiting_sync.pop_front_if(|(ticket, _)| *ticket <= store.synced())
         {
             events.into_iter().for_each(&mut send);
         }
-        if !after_relief.is_empty() && !store.is_congested() {
+        if is_relieved {
             after_sync.extend(after_relief.extract_if(.., |(origin, _)| matches!(origin, Origin::Queue(_))));
             after_relief.drain(..).for_each(send);
         }

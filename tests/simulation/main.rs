@@ -6,5 +6,6 @@ mod crashes;
 mod features;
 mod model;
 mod scenario;
+mod shortage;
 mod tools;
 mod world;
