@@ -15,9 +15,10 @@ mod workload;
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use anyhow::{Result, anyhow};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use leveret::cli::Describe;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::presets::Preset;
@@ -45,6 +46,8 @@ enum Command {
         #[arg(long)]
         wide: bool,
     },
+    #[command(flatten)]
+    Describe(Describe),
 }
 
 #[derive(Args)]
@@ -103,6 +106,9 @@ fn execute(command: Command) -> Result<bool> {
                 writeln!(std::io::stdout(), "{name:<14}{options}")?;
             }
             Ok(true)
+        }
+        Command::Describe(command) => {
+            command.run(Cli::command()).map(|()| true).map_err(|error| anyhow!(error))
         }
     }
 }

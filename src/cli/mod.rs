@@ -2,6 +2,7 @@
 
 mod check;
 pub mod config;
+mod describe;
 mod listeners;
 mod logging;
 mod manage;
@@ -14,6 +15,8 @@ use std::{env, fs, io};
 
 use clap::parser::ValueSource;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+pub use self::describe::Describe;
 
 /// An error is one line for a person: the cause and, where we know it, the remedy.
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -36,8 +39,8 @@ enum Command {
     Check(check::Flags),
     #[command(flatten)]
     Manage(manage::Command),
-    /// Print a script that completes these commands in a shell
-    Completions { shell: clap_complete::Shell },
+    #[command(flatten)]
+    Describe(Describe),
 }
 
 pub fn main() -> ExitCode {
@@ -62,11 +65,7 @@ fn run(arguments: Arguments, names_folder: bool) -> Outcome {
         }
         Command::Check(flags) => check::run(&flags, &data_folder()?),
         Command::Manage(command) => manage::run(command, data_folder, names_folder),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "leveret", &mut script);
-            print(script)
-        }
+        Command::Describe(command) => command.run(Arguments::command()),
     }
 }
 

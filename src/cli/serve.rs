@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::{fs, mem};
 
 use rustix::fs::Mode;
+use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
@@ -103,7 +104,15 @@ fn start(config: Config, data_folder: &Path) -> Outcome<Running> {
     let running = Running { ports, mailboxes, control, shard_ends };
     running.start_web(web, Room::new(web_sockets), config.metrics, data_folder)?;
     running.announce(data_folder);
+    tell_systemd(NotifyState::Ready);
     Ok(running)
+}
+
+/// Does nothing unless `NOTIFY_SOCKET` is set.
+fn tell_systemd(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot notify systemd at NOTIFY_SOCKET: {error}");
+    }
 }
 
 /// The file, or the folder's JSON files in the order of their names.
@@ -219,6 +228,7 @@ impl Running {
             }
             if !mem::replace(&mut stopping, true) {
                 tracing::info!("stopping");
+                tell_systemd(NotifyState::Stopping);
                 self.mailboxes.broadcast(|_| Envelope::Stop);
             }
         }
