@@ -1,19 +1,35 @@
-"""The examples of docs/time-and-failure.md, as the page has them, and the output that it shows."""
+"""The examples of the README and docs/time-and-failure.md, as the pages have them, and what they print."""
 
+import os
 import re
-import runpy
+import subprocess
+import sys
 
 import pytest
 from leveret import ROOT
 
-PAGE = (ROOT / "docs/time-and-failure.md").read_text()
-PREAMBLE, *EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-OUTPUTS = re.findall(r"```text\n(.*?)```", PAGE, re.DOTALL)
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+PREAMBLE, *EXAMPLES = blocks("docs/time-and-failure.md", "python")
+OUTPUTS = blocks("docs/time-and-failure.md", "text")
+
+
+def printed(program, broker):
+    """With its warnings and errors."""
+    variables = os.environ | {"AMQP_URL": broker.url}
+    command = [sys.executable, "-c", program]
+    return subprocess.check_output(command, env=variables, stderr=subprocess.STDOUT, text=True, timeout=60)
 
 
 @pytest.mark.parametrize("number", range(max(len(EXAMPLES), len(OUTPUTS))))
-def test_an_example_prints_what_the_page_shows(leveret, monkeypatch, capsys, tmp_path, number):
-    monkeypatch.setenv("AMQP_URL", leveret.url)
-    (tmp_path / "example.py").write_text(PREAMBLE + EXAMPLES[number])
-    runpy.run_path(tmp_path / "example.py")
-    assert capsys.readouterr().out == OUTPUTS[number]
+def test_an_example_prints_what_the_page_shows(leveret, number):
+    assert printed(PREAMBLE + EXAMPLES[number], leveret) == OUTPUTS[number]
+
+
+def test_the_readme_sends_and_gets_a_message(leveret):
+    (example,) = blocks("README.md", "python")
+    example = example.replace("127.0.0.1", f"127.0.0.1:{leveret.port}")
+    assert printed(example, leveret) == "Basic.Ack\norder 42\n"
