@@ -93,6 +93,12 @@ impl Call {
         self.query(name).is_some_and(|value| value.eq_ignore_ascii_case("true"))
     }
 
+    /// For a flag that guards data, which must not pass for false just because it is spelt `1` or `yes`.
+    pub fn strict_flag(&self, name: &str) -> ApiResult<bool> {
+        let unclear = |_| ApiError::bad_request(format!("'{name}' must be true or false"));
+        self.query(name).map_or(Ok(false), |value| value.to_ascii_lowercase().parse().map_err(unclear))
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         str::from_utf8(self.headers.get(name)?.as_bytes()).ok()
     }

@@ -45,3 +45,20 @@ fn a_misspelt_limit_of_a_user_is_refused() {
     let user = json!({ "password": "p", "tags": "", "limits": { "max_connections": 1 } });
     assert!(broker.api().expect(400, "PUT /api/users/app", user).text.contains("max_connections"));
 }
+
+#[test]
+fn a_condition_that_is_neither_true_nor_false_changes_nothing() {
+    let broker = Broker::start(1);
+    let (api, mut wire) = (broker.api(), broker.wire());
+    wire.declare("q");
+    api.put("exchanges/%2F/x", json!({}));
+    let file = json!({ "queues": [{ "name": "imported", "durable": true }] });
+    for ending in ["", "=1", "=yes"] {
+        api.expect(400, &format!("POST /api/definitions/%2F?dry_run{ending}"), &file);
+        api.expect(400, &format!("DELETE /api/queues/%2F/q?if-empty{ending}"), "");
+        api.expect(400, &format!("DELETE /api/queues/%2F/q?if-unused{ending}"), "");
+        api.expect(400, &format!("DELETE /api/exchanges/%2F/x?if-unused{ending}"), "");
+    }
+    api.expect(404, "GET /api/queues/%2F/imported", "");
+    api.expect(204, "DELETE /api/queues/%2F/q?if-empty=True&if-unused=false", "");
+}

@@ -90,6 +90,9 @@ pub fn put(call: &Call, planner: &mut Planner) -> ApiResult<Reply> {
 pub fn delete(call: &Call, planner: &mut Planner) -> ApiResult<Reply> {
     let exchange = find(call, planner.topology())?;
     let (vhost, name) = (exchange.vhost, exchange.name.to_string());
-    call.perform(planner, &Request::DeleteExchange { vhost, name, if_unused: call.flag("if-unused") })?;
+    call.perform(
+        planner,
+        &Request::DeleteExchange { vhost, name, if_unused: call.strict_flag("if-unused")? },
+    )?;
     DONE
 }

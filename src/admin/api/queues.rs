@@ -199,7 +199,7 @@ pub fn put(call: &Call, planner: &mut Planner) -> ApiResult<Reply> {
 pub async fn delete(call: Arc<Call>) -> ApiResult<Reply> {
     let queue = find(&call, &*call.state.control.topology().await)?.clone();
     let mut session = Session::open(&call, queue.id).await?;
-    let (if_unused, if_empty) = (call.flag("if-unused"), call.flag("if-empty"));
+    let (if_unused, if_empty) = (call.strict_flag("if-unused")?, call.strict_flag("if-empty")?);
     session.call(Method::QueueDelete { queue: &queue.name, if_unused, if_empty, no_wait: false }).await?;
     DONE
 }

@@ -71,11 +71,11 @@ pub async fn export(call: Arc<Call>) -> ApiResult<Reply> {
 pub async fn import(call: Arc<Call>) -> ApiResult<Reply> {
     let text = uploaded_file(&call).await?;
     let document = off_thread(move || parse(&text)).await?;
-    let dry_run = call.flag("dry_run");
+    let dry_run = call.strict_flag("dry_run")?;
     let options = ImportOptions {
         vhost: call.optional("vhost").map(String::from),
         importer: Some(call.user.name.to_string()),
-        skip_unsupported: call.flag("skip_unsupported"),
+        skip_unsupported: call.strict_flag("skip_unsupported")?,
         dry_run,
     };
     let notices =
