@@ -62,6 +62,17 @@ fn write_value(value: &Json, out: &mut ArrayWriter) {
     };
 }
 
+/// What a person means by the value in `name=value`: JSON if it reads as that, and else text.
+/// What would not stay as it was typed, such as `1.10` or an id of twenty digits, is text too.
+pub fn typed_value(text: &str) -> Json {
+    let is_exact = |value: &Json| {
+        value
+            .as_number()
+            .is_none_or(|number| (number.is_i64() || number.is_f64()) && number.to_string() == text)
+    };
+    serde_json::from_str(text).ok().filter(is_exact).unwrap_or_else(|| text.into())
+}
+
 /// Adds the fields of `more` to `object`.
 pub fn merged(mut object: Json, more: Json) -> Json {
     if let (Some(fields), Json::Object(more)) = (object.as_object_mut(), more) {

@@ -23,6 +23,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use definitions::{ImportOptions, export_definitions, import_definitions};
+pub use json::typed_value;
 pub use router::Listener;
 pub use routes::paths;
 

@@ -149,3 +149,22 @@ fn a_folder_with_a_long_path_is_found_and_a_missing_broker_is_explained() {
 fn completions_know_the_commands() {
     assert!(succeeded(run(Launch::new(1).leveret().args(["completions", "bash"]), "")).contains("set-topic"));
 }
+
+#[test]
+fn a_header_that_only_looks_like_a_number_arrives_as_it_was_typed() {
+    let broker = Broker::start(1);
+    broker.cli(&words("queue declare q"));
+    let texts = ["1.10", "12e34", "18446744073709551615", "123456789012345678901234567890"];
+    let typed =
+        texts.map(|text| (text, json!(text))).into_iter().chain([("-7", json!(-7)), ("2.5", json!(2.5))]);
+    for (index, (text, expected)) in typed.enumerate() {
+        broker.cli(&["exchange", "publish", "", "q", "body", "--header", &format!("id={text}")]);
+        assert_eq!(broker.cli_json(&words("queue peek q"))[index]["properties"]["headers"]["id"], expected);
+    }
+}
+
+#[test]
+fn explain_gives_its_reason_once() {
+    let text = Broker::start(1).cli(&words("exchange explain amq.direct key"));
+    assert_eq!(text.matches("has no bindings").count(), 1, "{text}");
+}

@@ -14,6 +14,7 @@
 use serde_json::{Map, Value};
 
 use crate::admin::error::{ApiError, ApiResult};
+use crate::admin::json::typed_value;
 
 const DEPTH_MAX: usize = 4;
 
@@ -79,11 +80,8 @@ fn add_pairs(lines: &str, object: &mut Value) -> ApiResult<()> {
     Ok(())
 }
 
-/// What only looks like a number, such as `1e5` or an id of thirty digits, stays text.
 fn read_value(text: &str) -> Value {
-    let text = text.trim();
-    let is_exact = |value: &Value| value.as_number().is_none_or(|number| number.to_string() == text);
-    serde_json::from_str(text).ok().filter(is_exact).unwrap_or_else(|| text.into())
+    typed_value(text.trim())
 }
 
 /// As one would type it into a field.

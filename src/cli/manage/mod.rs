@@ -21,6 +21,7 @@ use self::api::{Api, path};
 use self::output::Column;
 pub use self::output::printable;
 use super::{Outcome, print};
+use crate::admin::typed_value;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -166,7 +167,7 @@ type Field = (String, Value);
 /// `NAME=VALUE`, where a value that reads as JSON is a number, boolean, list or quoted string.
 fn field(text: &str) -> Result<Field, String> {
     let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
-    Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+    Ok((name.into(), typed_value(value)))
 }
 
 fn object(fields: Vec<Field>) -> Value {

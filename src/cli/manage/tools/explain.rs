@@ -35,7 +35,10 @@ impl Explain {
             let steps: String = items(&reply["steps"]).iter().map(describe).collect();
             match Vec::from_iter(items(&reply["queues"]).iter().map(quoted)).join(", ") {
                 queues if queues.is_empty() => {
-                    format!("{steps}It reaches no queue. {}\n", cell(reply.get("reason")))
+                    let is_told = items(&reply["steps"]).iter().any(|step| step["note"] == reply["reason"]);
+                    let reason =
+                        if is_told { String::new() } else { format!(" {}", cell(reply.get("reason"))) };
+                    format!("{steps}It reaches no queue.{reason}\n")
                 }
                 queues => format!("{steps}It reaches {queues}.\n"),
             }
