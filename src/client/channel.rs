@@ -187,7 +187,7 @@ impl Channel {
         while handled.is_ok()
             && !self.is_busy()
             && session.flow.has_publish_credit()
-            && !session.flow.is_overrun(session.output.pending().len())
+            && !session.is_overrun()
             && let Ok(Some(frame)) = Frame::parse(rest, u32::MAX)
         {
             rest = &rest[frame.size()..];

@@ -7,14 +7,13 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use super::Context;
 use super::channel::{Channel, Waiting};
+use super::consumer_arguments::Arguments;
 use super::reply_to::PSEUDO_QUEUE;
 use super::session::{Session, Share};
-use crate::amqp::{FieldTable, Method, Refusal, ReplyCode, Table, Value};
-use crate::message::{Now, QueueId};
-use crate::queue::{
-    ConsumerSlot, MAX_UNACKNOWLEDGED, Operation, Pace, Reading, SourceSlot, Start, Subscription,
-};
-use crate::topology::{Access, QueueDefinition, QueueKind, parse_max_age};
+use crate::amqp::{FieldTable, Method, Refusal, ReplyCode};
+use crate::message::QueueId;
+use crate::queue::{ConsumerSlot, MAX_UNACKNOWLEDGED, Operation, Pace, SourceSlot, Subscription};
+use crate::topology::{Access, QueueDefinition, QueueKind};
 
 /// Where deliveries come from: a consumer, or one `basic.get`. It lasts until the last of them is settled.
 pub(super) struct Source {
@@ -78,52 +77,6 @@ impl Source {
     }
 }
 
-fn read_start(value: Value, now: Now) -> Option<Start> {
-    let ago = |age_ms: u64| Start::Since { clock_ms: now.clock_ms.saturating_sub(age_ms) };
-    match (value, value.as_str()) {
-        (Value::Timestamp(seconds), _) => {
-            let clock_ms =
-                seconds.saturating_mul(1000).saturating_add(now.clock_ms).saturating_sub(now.wall_ms);
-            Some(Start::Since { clock_ms })
-        }
-        (_, Some("first")) => Some(Start::Offset(0)),
-        (_, Some("last")) => Some(Start::Last),
-        (_, Some("next")) => Some(Start::Next),
-        (_, Some(interval)) => parse_max_age(interval).map(ago),
-        _ => Some(Start::Offset(value.as_integer()?.try_into().ok()?)),
-    }
-}
-
-fn read_filter(value: Value) -> Option<Vec<Vec<u8>>> {
-    match value.as_array() {
-        Some(values) => values.iter().map(|value| Some(value.as_bytes()?.to_vec())).collect(),
-        None => Some(vec![value.as_bytes()?.to_vec()]),
-    }
-}
-
-/// A consumer's arguments, each refused by name if it cannot be read.
-struct Arguments<'a>(Table<'a>, &'a str);
-
-impl<'a> Arguments<'a> {
-    fn read<T>(&self, name: &str, parse: impl FnOnce(Value<'a>) -> Option<T>) -> Result<Option<T>, Refusal> {
-        let invalid = |value: Value| {
-            let (queue, kind) = (self.1, value.type_name());
-            Refusal::precondition(format!("invalid arg '{name}' for {queue}: unacceptable {kind}"))
-        };
-        self.0.get(name).map(|value| parse(value).ok_or_else(|| invalid(value))).transpose()
-    }
-
-    fn reading(&self, now: Now) -> Result<Reading, Refusal> {
-        Ok(Reading {
-            start: self.read("x-stream-offset", |value| read_start(value, now))?.unwrap_or(Start::Next),
-            filter: self.read("x-stream-filter", read_filter)?.unwrap_or_default(),
-            match_unfiltered: self
-                .read("x-stream-match-unfiltered", |value| value.as_bool())?
-                .unwrap_or(false),
-        })
-    }
-}
-
 impl Channel {
     pub fn get(
         &mut self,
@@ -182,7 +135,7 @@ impl Channel {
         source.pace.prefetch = if no_ack { 0 } else { self.prefetch.per_consumer };
         source.pace.channel_wide = self.prefetch.allowance(no_ack);
 
-        let arguments = Arguments(arguments, &described);
+        let arguments = Arguments { table: arguments, queue: &described };
         let priority = arguments.read("x-priority", |value| value.as_integer())?.unwrap_or(0);
         let timeout_ms = arguments.read("x-consumer-timeout", |value| value.as_integer()?.try_into().ok())?;
         source.timeout_ms = timeout_ms.unwrap_or(source.timeout_ms);
@@ -309,7 +262,7 @@ impl Channel {
 
 /// Refuses what RabbitMQ does not do on this type of queue.
 fn check_supported(source: &Source, prefetch: u16, arguments: &Arguments) -> Result<(), Refusal> {
-    let Arguments(table, queue) = arguments;
+    let Arguments { table, queue } = arguments;
     let not_implemented = |text| Err(Refusal::new(ReplyCode::NotImplemented, text));
     match source.kind {
         QueueKind::Stream if table.get("x-priority").is_some() => {

@@ -1,5 +1,7 @@
 //! Writes deliveries to the client.
 
+use std::cell::RefCell;
+
 use super::Context;
 use super::channel::Channel;
 use super::held::Held;
@@ -11,6 +13,11 @@ use crate::topology::QueueKind;
 
 /// A header that the broker adds as it delivers.
 type Added = (&'static str, u64);
+
+thread_local! {
+    /// Every delivery from a stream is rewritten, and must not allocate for that.
+    static REWRITTEN: RefCell<[Vec<u8>; 2]> = const { RefCell::new([Vec::new(), Vec::new()]) };
+}
 
 impl Channel {
     /// `remaining` is given for the answer to a get.
@@ -79,17 +86,20 @@ impl Channel {
         if added.is_none() && !view.flags.contains(Flags::BLIND_COPIES) {
             amqp::write_content(out, self.id.number, view.properties, view.body, frame_max);
         } else {
-            amqp::write_content(out, self.id.number, &rewrite(view.properties, added), view.body, frame_max);
+            REWRITTEN.with_borrow_mut(|scratch| {
+                let properties = rewrite(view.properties, added, scratch);
+                amqp::write_content(out, self.id.number, properties, view.body, frame_max);
+            });
         }
     }
 }
 
 /// The properties without `BCC`, and with the added header.
-fn rewrite(properties: &[u8], added: Option<Added>) -> Vec<u8> {
-    let room = properties.len() + 32;
-    let (mut entries, mut rewritten) = (Vec::with_capacity(room), Vec::with_capacity(room));
+fn rewrite<'a>(properties: &[u8], added: Option<Added>, scratch: &'a mut [Vec<u8>; 2]) -> &'a [u8] {
+    scratch.iter_mut().for_each(Vec::clear);
+    let [entries, rewritten] = scratch;
     let properties = Properties::decode_trusted(properties);
-    let mut headers = TableWriter::new(&mut entries);
+    let mut headers = TableWriter::new(entries);
     for (name, value) in properties.headers.unwrap_or_default().iter() {
         if name != b"BCC" && added.is_none_or(|(replaced, _)| name != replaced.as_bytes()) {
             headers.insert(name, value);
@@ -98,6 +108,6 @@ fn rewrite(properties: &[u8], added: Option<Added>) -> Vec<u8> {
     if let Some((name, number)) = added {
         headers.insert(name, Value::I64(number as i64));
     }
-    Properties { headers: Some(headers.finish()), ..properties }.encode(&mut rewritten);
+    Properties { headers: Some(headers.finish()), ..properties }.encode(rewritten);
     rewritten
 }

@@ -5,13 +5,11 @@ use std::mem;
 use super::Context;
 use super::channel::{Channel, decode};
 use super::connection::{Connection, Phase};
-use super::session::{Fault, Handled, Session};
+use super::session::{Fault, Handled};
 use crate::amqp::{FRAME_OVERHEAD, Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
 use crate::message::ConnectionId;
 use crate::queue::ChannelId;
 
-/// Past this, one channel's wait for an answer holds up the others of its connection.
-const DEFERRED_BYTES: usize = 256 * 1024;
 const FINISH_RETRY_MS: u64 = 100;
 
 impl Connection {
@@ -88,7 +86,7 @@ impl Connection {
         match self.phase {
             Phase::LoginChecked(_) | Phase::Admission => self.is_stalled = true,
             Phase::Running if frame.channel != 0 => return self.feed_channel(frame.channel, rest, context),
-            Phase::Running if !self.has_room() => self.is_stalled = true,
+            Phase::Running if !self.session.has_room() => self.is_stalled = true,
             _ => {
                 *rest = &rest[frame.size()..];
                 return self.handle_own(frame, context);
@@ -105,10 +103,6 @@ impl Connection {
         }
         self.session.output.buffer().extend_from_slice(&PROTOCOL_HEADER);
         self.hang_up(context);
-    }
-
-    fn has_room(&self) -> bool {
-        has_room(&self.session)
     }
 
     /// Like RabbitMQ, this limits how many channels there are, and not their numbers.
@@ -143,7 +137,7 @@ impl Connection {
             && frame.channel == number
         {
             blocked = context.alarm.cause.is_some() && is_blocked(frame, session.id, context);
-            if blocked || !has_room(session) {
+            if blocked || !session.has_room() {
                 self.is_stalled = true;
                 break;
             }
@@ -204,13 +198,6 @@ impl Connection {
         }
         Ok(())
     }
-}
-
-#[inline]
-fn has_room(session: &Session) -> bool {
-    session.flow.has_publish_credit()
-        && session.deferred_bytes < DEFERRED_BYTES
-        && !session.flow.is_overrun(session.output.pending().len())
 }
 
 /// Whether an alarm stops this frame.

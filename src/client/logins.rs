@@ -20,7 +20,7 @@ struct Record {
     last_answer_ms: u64,
 }
 
-/// One for the whole broker. It is locked once for each login.
+/// One for all shards, and one for HTTP. It is locked once for each login.
 #[derive(Debug, Default)]
 pub struct LoginGuard(Mutex<HashMap<IpAddr, Record>>);
 

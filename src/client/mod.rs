@@ -7,6 +7,8 @@ mod closing;
 mod confirms;
 mod connection;
 mod consume;
+mod consumer_arguments;
+mod context;
 mod declare;
 mod deliver;
 mod events;
@@ -29,7 +31,8 @@ mod status;
 mod transaction;
 
 pub use connection::Connection;
+pub use context::{Alarm, Context};
 pub use logins::LoginGuard;
-pub use session::{Alarm, Context, Identity};
+pub use session::Identity;
 pub use settings::{Mechanism, Peer, Settings};
 pub use status::{ChannelCounters, ChannelStatus, ClientCounters, ConnectionStatus, ConsumerStatus};

@@ -1,56 +1,26 @@
-//! What the channels of one connection share, and what the connections of one shard share.
+//! What the channels of one connection share.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::Settings;
 use super::flow::Flow;
 use super::output::Output;
+use super::{ClientCounters, Context};
 use crate::amqp::{MethodId, Refusal, ReplyCode};
-use crate::message::{ConnectionId, Now, QueueId};
-use crate::queue::{ChannelId, Operation, Post};
-use crate::topology::{Access, Resource, Routes, Topology, VhostId};
+use crate::message::{ConnectionId, QueueId};
+use crate::queue::{ChannelId, Operation};
+use crate::topology::{Access, Resource, VhostId};
 
 /// What a connection may hold in unfinished messages and open transactions, unless one message may be larger.
 const BUFFERED_BYTES: usize = 256 << 20;
 /// What a connection's consumers may take, at this much each and their arguments.
 const CONSUMERS_BYTES: usize = 64 << 20;
 const CONSUMER_BYTES: usize = 512;
+/// Past this, one channel's wait for an answer holds up the others of its connection.
+const DEFERRED_BYTES: usize = 256 * 1024;
 const GETS_UNDER_WAY: usize = 8;
-const FINISHER_SILENCE_MS: u64 = 1000;
-
-pub struct Context<'a> {
-    pub topology: &'a Topology,
-    pub settings: &'a Settings,
-    pub post: &'a mut Post,
-    pub routes: &'a mut Routes,
-    pub alarm: &'a mut Alarm,
-    /// Signs direct reply addresses. It is the same on all shards.
-    pub secret: &'a [u8; 32],
-    pub now: Now,
-}
-
-/// Low disk or memory, which blocks publishers.
-#[derive(Default)]
-pub struct Alarm {
-    pub cause: Option<Arc<str>>,
-    /// The one connection that may go on with a half-received message. If none could, the memory that such
-    /// messages hold would never come back; if all could, it would have no bound.
-    pub(super) finisher: Option<(ConnectionId, u64)>,
-}
-
-impl Alarm {
-    /// A finisher that falls silent loses its turn.
-    pub(super) fn lets_finish(&mut self, connection: ConnectionId, now_ms: u64) -> bool {
-        let is_free = self.finisher.is_none_or(|(other, until_ms)| other == connection || until_ms <= now_ms);
-        if is_free {
-            self.finisher = Some((connection, now_ms + FINISHER_SILENCE_MS));
-        }
-        is_free
-    }
-}
 
 /// The answer to a get takes no credit, so only a few may be on their way to one connection.
 #[derive(Default)]
@@ -101,7 +71,7 @@ pub(super) struct Session {
     pub has_exclusive_queues: bool,
     pub gets: Gets,
     pub consumer_bytes: Rc<Cell<usize>>,
-    pub counters: super::ClientCounters,
+    pub counters: ClientCounters,
 }
 
 impl Session {
@@ -114,9 +84,21 @@ impl Session {
         context.topology.check(&self.identity.user, self.identity.vhost, access, resource)
     }
 
+    /// Whether the client leaves so many replies unread that it may cause no more.
+    #[inline]
+    pub fn is_overrun(&self) -> bool {
+        self.flow.is_overrun(self.output.pending().len())
+    }
+
+    /// Whether another frame may be taken from the client.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.flow.has_publish_credit() && self.deferred_bytes < DEFERRED_BYTES && !self.is_overrun()
+    }
+
     pub fn send_gets(&mut self, context: &mut Context) {
         while self.gets.under_way < GETS_UNDER_WAY
-            && (self.muted || !self.flow.is_overrun(self.output.pending().len()))
+            && (self.muted || !self.is_overrun())
             && let Some((channel, queue)) = self.gets.line.pop_front()
         {
             self.gets.under_way += 1;
