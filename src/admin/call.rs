@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use bytes::Bytes;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use serde_json::Value;
 
 use super::State;
@@ -15,6 +16,9 @@ use super::login::is_member;
 use crate::topology::{
     OWNER, Outcome, Planner, Request, Role, Topology, User, Vhost, VhostId, exchange_spelt,
 };
+
+/// What is percent-encoded in a segment of a path.
+pub const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
 pub struct Call {
     pub state: Arc<State>,

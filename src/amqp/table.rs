@@ -55,10 +55,6 @@ impl<'a> Array<'a> {
         iter::from_fn(move || Value::read(&mut reader))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// The items, without the length.
     pub fn as_bytes(&self) -> &'a [u8] {
         self.0

@@ -6,15 +6,10 @@ use super::{Engine, Peer};
 use crate::client::{Connection, Identity};
 use crate::message::{ConnectionId, Now, QueueId};
 use crate::queue::Queue;
-use crate::topology::Topology;
 
 impl Engine {
     pub fn now(&self) -> Now {
         self.shared.now
-    }
-
-    pub fn topology(&self) -> &Topology {
-        &self.shared.topology
     }
 
     pub fn queue(&self, id: QueueId) -> Option<&Queue> {

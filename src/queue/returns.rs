@@ -39,14 +39,6 @@ impl ReturnCounts {
         })
     }
 
-    pub fn len(&self) -> usize {
-        self.by_message.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.by_message.is_empty()
-    }
-
     #[inline]
     pub fn get(&self, lane: u8, position: u64) -> Option<Return> {
         self.by_message.get(&(lane, position)).map(|&(value, _)| value)
@@ -98,7 +90,7 @@ mod tests {
             counts.set(lane, position, value(count), position != 9, &mut bench.store);
         }
         counts.message_left(0, Span { first: 6, count: 2, ..Span::default() }, &mut bench.store);
-        assert_eq!((counts.get(0, 9), counts.get(0, 6), counts.len()), (Some(value(1)), None, 4));
+        assert_eq!((counts.get(0, 9), counts.get(0, 6), counts.iter().count()), (Some(value(1)), None, 4));
 
         bench.flush();
         let [(_, lane)] = bench.crash()[..] else { panic!("one lane") };

@@ -1,30 +1,12 @@
 //! Commands that cross a close, a stop or a change of mode on their way.
 
-use leveret::amqp::{FieldTable, Method, Value};
+use leveret::amqp::{Method, Value};
 use rustix::process::Signal;
 
 use crate::SHARD_COUNTS;
 use crate::support::Broker;
-use crate::support::wire::Wire;
 
 const CLOSE: Method = Method::ChannelClose { reply_code: 200, reply_text: "", class_id: 0, method_id: 0 };
-
-fn declare_with(client: &mut Wire, queue: &str, arguments: &[(&str, Value)]) {
-    let mut table = FieldTable::new();
-    arguments.iter().for_each(|(name, value)| table.insert(name, *value));
-    let (passive, exclusive, auto_delete, no_wait) = Default::default();
-    let arguments = table.as_table();
-    client.send(Method::QueueDeclare {
-        queue,
-        passive,
-        durable: true,
-        exclusive,
-        auto_delete,
-        no_wait,
-        arguments,
-    });
-    client.expect("queue.declare-ok");
-}
 
 #[test]
 fn deliveries_that_cross_a_channels_close_use_up_none_of_the_connections_credit() {
@@ -77,7 +59,7 @@ fn a_refusal_before_confirm_select_is_not_blamed_on_the_first_confirmed_publish(
     let broker = Broker::start(1);
     let mut client = broker.wire();
     let full = [("x-max-length", Value::I32(0)), ("x-overflow", Value::String(b"reject-publish"))];
-    declare_with(&mut client, "full", &full);
+    client.declare_with("full", &full);
     client.declare("roomy");
     client
         .publish("", "full", b"refused")
@@ -114,14 +96,14 @@ fn an_at_least_once_dead_letter_outlives_the_deletion_of_its_full_target() {
     for broker in SHARD_COUNTS.map(Broker::start) {
         let mut client = broker.wire();
         let full = [("x-max-length", Value::I32(0)), ("x-overflow", Value::String(b"reject-publish"))];
-        declare_with(&mut client, "dead", &full);
+        client.declare_with("dead", &full);
         let forwarding = [
             ("x-message-ttl", Value::I32(0)),
             ("x-dead-letter-exchange", Value::String(b"")),
             ("x-dead-letter-routing-key", Value::String(b"dead")),
             ("x-dead-letter-strategy", Value::String(b"at-least-once")),
         ];
-        declare_with(&mut client, "work", &forwarding);
+        client.declare_with("work", &forwarding);
         assert_eq!(client.publish("", "work", b"kept").count("work"), 0);
         client.send(Method::QueueDelete { queue: "dead", if_unused: false, if_empty: false, no_wait: true });
         client.declare("dead");

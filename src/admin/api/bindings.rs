@@ -6,11 +6,11 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::utf8_percent_encode;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::admin::call::{Call, DONE, Reply};
+use crate::admin::call::{Call, DONE, RESERVED, Reply};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::fields::Fields;
 use crate::admin::json::{merged, table_to_json};
@@ -19,8 +19,6 @@ use crate::amqp::FieldTable;
 use crate::topology::{
     Binding, BindingRequest, Destination, Planner, QueueDefinition, Request, Topology, Vhost, VhostId,
 };
-
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
 pub struct BindingRow {
     vhost: Arc<str>,

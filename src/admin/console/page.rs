@@ -8,13 +8,14 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue};
 use axum::response::Response;
 use bytes::Bytes;
+use percent_encoding::utf8_percent_encode;
 use serde_json::Value;
 
 use super::form::Parameters;
 use super::link::Link;
 use super::sessions::Visitor;
 use crate::admin::State;
-use crate::admin::call::Call;
+use crate::admin::call::{Call, RESERVED};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::login::is_member;
 use crate::admin::router::answer;
@@ -81,9 +82,7 @@ impl Page {
             }
             segments.extend(name.map(|name| (name.to_owned(), value.to_owned())));
             path.push('/');
-            path.extend(
-                form_urlencoded::byte_serialize(value.as_bytes()).map(|piece| piece.replace('+', "%20")),
-            );
+            path.extend(utf8_percent_encode(value, RESERVED));
         }
         let mut headers = HeaderMap::new();
         if let reason @ [_, ..] = parameters.get("reason").as_bytes() {
