@@ -367,6 +367,21 @@ impl Backlog {
         }
     }
 
+    /// Takes the message at this position if it is the first fresh one, which is cheaper than to pull it.
+    pub fn take_if_first(&mut self, number: u8, position: u64, store: &mut Store) -> bool {
+        let level = self.level(number);
+        let is_first = store.first_live(level.lane, store.cursor(level.lane)).is_some_and(|first| {
+            first == position
+                || level.withheld.contains_key(&first)
+                    && matches!(level.front(store), Read::Ready(entry) if entry.position == position)
+        });
+        is_first && matches!(self.take_fresh(number, store), Next::Ready(_))
+    }
+
+    pub fn is_at_cursor(&self, number: u8, position: u64, store: &Store) -> bool {
+        self.lane(number).is_some_and(|lane| store.cursor(lane) == position)
+    }
+
     /// Undoes [`Backlog::pull`].
     pub fn restore(&mut self, number: u8, span: Span) {
         match self.level(number).withheld.remove(&span.first) {
@@ -378,12 +393,12 @@ impl Backlog {
         }
     }
 
-    /// Settles messages that were taken, or one that was pulled.
+    /// Settles messages that were taken, or that were pulled.
     #[inline]
     pub fn settle(&mut self, number: u8, span: Span, store: &mut Store) {
         let level = self.level(number);
         if !level.withheld.is_empty() {
-            level.withheld.remove(&span.first);
+            level.withheld.extract_if(span.positions(), |_, _| true).for_each(drop);
         }
         store.settle(level.lane, span);
     }

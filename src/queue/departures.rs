@@ -8,15 +8,14 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::backlog::span_of;
-use super::death::{self, Reason};
+use super::death::Reason;
 use super::errand::{self, Arrival};
 use super::parking::{Parking, Target};
+use super::rewriting::{Rewritten, Stranded};
 use super::schedule::Due;
 use super::{Command, Context, Loss, Origin, Queue};
-use crate::amqp::Properties;
 use crate::message::{Message, QueueId, Span, View};
 use crate::store::{Entry, Read, Store};
-use crate::topology::QueueKind;
 
 const MAX_MOVES: usize = 4096;
 const MAX_MOVE_BYTES: usize = 4 << 20;
@@ -31,20 +30,13 @@ pub(super) enum Cause {
     Errand(Option<usize>),
 }
 
-/// Why a message has nowhere to go.
-pub(super) enum Stranded {
-    /// As a target would get it.
-    Unrouted(Message),
-    Lost(Loss),
-}
-
 struct Move {
     lane: u8,
     span: Span,
     cause: Cause,
     due: Option<Due>,
     /// As the targets get it, if it may have to be parked.
-    message: Message,
+    message: Rewritten,
     targets: u32,
     unconfirmed: u32,
     /// A purge has settled it here already.
@@ -55,7 +47,7 @@ struct Move {
 #[derive(Clone, Copy)]
 pub(super) enum Contents<'a> {
     Shared(&'a Message),
-    Copied(&'a View<'a>),
+    Copied(View<'a>),
 }
 
 /// One publish to one target.
@@ -72,7 +64,7 @@ impl Move {
         span: Span,
         cause: Cause,
         due: Option<Due>,
-        message: Message,
+        message: Rewritten,
         context: &Context,
     ) -> Self {
         let targets = context.routes.queues.len() as u32;
@@ -145,7 +137,7 @@ impl Queue {
         match self.route(message, Cause::Died(Reason::Maxlen), context) {
             Ok(rewritten) => {
                 self.count_departure(Cause::Died(Reason::Maxlen));
-                self.park_routed(&rewritten, durable, context);
+                self.park_routed(&rewritten.to_message(), durable, context);
             }
             Err(stranded) => self.strand(stranded, durable, context),
         }
@@ -238,7 +230,8 @@ impl Queue {
         // What a single target refuses is taken back, so its copy is written straight into the batch.
         let copy = (context.routes.queues.len() == 1).then_some(view);
         let message = if copy.is_some() { entry.message.clone() } else { Message::new(view) };
-        let leaving = Move::new(lane, span_of(entry), Cause::Errand(Some(key)), None, message, context);
+        let (message, cause) = (Rewritten::Shared(message), Cause::Errand(Some(key)));
+        let leaving = Move::new(lane, span_of(entry), cause, None, message, context);
         let weight = leaving.weight();
         self.backlog.pull(lane, leaving.span);
         self.start_move(leaving, copy, context);
@@ -256,12 +249,16 @@ impl Queue {
             if lines_up && self.departures().parking.has_line_for(target, &context.store) {
                 self.park(
                     Some(Target { queue: target, is_sole, needs_room: false }),
-                    &leaving.message,
+                    &leaving.message.to_message(),
                     durable,
                     context,
                 );
             } else {
-                let contents = copy.map_or(Contents::Shared(&leaving.message), Contents::Copied);
+                let contents = match (copy, &leaving.message) {
+                    (Some(view), _) => Contents::Copied(*view),
+                    (None, Rewritten::Small(flat)) => Contents::Copied(View::of(flat)),
+                    (None, Rewritten::Shared(message)) => Contents::Shared(message),
+                };
                 self.attempt(Attempt::Move { slot, target }, target, contents, durable, !lines_up, context);
                 leaving.unconfirmed += 1;
             }
@@ -291,68 +288,10 @@ impl Queue {
         let outbox = context.post.from(Origin::Queue(self.id()), context.post.shard_of(queue));
         let message = match contents {
             Contents::Shared(message) => outbox.packer.share(message),
-            Contents::Copied(view) => outbox.packer.write(view),
+            Contents::Copied(view) => outbox.packer.write(&view),
         };
         outbox.commands.push(Command::Publish { queue, message, durable, needs_room });
         outbox.commands.push(Command::Confirm { sequence });
-    }
-
-    /// Rewrites the message for its targets, and leaves those in `context.routes`.
-    pub(super) fn route(
-        &self,
-        message: &Message,
-        cause: Cause,
-        context: &mut Context,
-    ) -> Result<Message, Stranded> {
-        let mut flat = Vec::with_capacity(message.flat_len() + if cause == Cause::Due { 8 } else { 512 });
-        let cycle = match cause {
-            Cause::Due => {
-                death::release_delayed(message, &mut flat);
-                None
-            }
-            Cause::Errand(_) => unreachable!("an errand finds its own targets"),
-            Cause::Died(reason) => {
-                let target =
-                    self.definition.settings.dead_letter.as_ref().ok_or(Stranded::Lost(reason.into()))?;
-                Some(death::dead_letter(
-                    message,
-                    &self.definition.name,
-                    reason,
-                    target,
-                    context.now.wall_ms,
-                    &mut flat,
-                ))
-            }
-        };
-        let rewritten = Message::from_flat(flat);
-        self.find_targets(&rewritten.view(), context);
-        let Context { topology, routes, .. } = context;
-        if routes.queues.is_empty() {
-            return Err(Stranded::Unrouted(rewritten));
-        }
-        if let Some(cycle) = cycle {
-            routes
-                .queues
-                .retain(|&id| topology.queue_by_id(id).is_some_and(|queue| !cycle.includes(&queue.name)));
-        }
-        if routes.queues.is_empty() { Err(Stranded::Lost(Loss::Cycle)) } else { Ok(rewritten) }
-    }
-
-    /// Leaves the targets of a rewritten message in `context.routes`.
-    pub(super) fn find_targets(&self, view: &View, context: &mut Context) {
-        let Context { topology, routes, .. } = context;
-        let properties = Properties::decode_trusted(view.properties);
-        let keys = view.routing_keys(&properties);
-        if self.definition.kind == QueueKind::Delay {
-            return topology.route_due(self.id(), &keys, &properties, routes);
-        }
-        match str::from_utf8(view.exchange)
-            .ok()
-            .and_then(|name| topology.exchange(self.definition.vhost, name))
-        {
-            Some(exchange) => topology.route(exchange.id, &keys, &properties, routes),
-            None => routes.queues.clear(),
-        }
     }
 
     fn count_departure(&mut self, cause: Cause) {
@@ -369,15 +308,27 @@ impl Queue {
             return stream.synced(first, count);
         }
         self.departures().parking.awaits_relief &= count > 0;
+        let mut arrived: Option<(u8, Span)> = None;
         for sequence in (0..count as usize).map(|offset| first as usize + offset) {
             let departures = self.departures();
             match departures.attempts.remove(sequence) {
-                Attempt::Move { slot, target } => self.end_attempt(slot, target, accepted, context),
+                Attempt::Move { slot, target } => {
+                    let Some((lane, span)) = self.end_attempt(slot, target, accepted, context) else {
+                        continue;
+                    };
+                    // Neighbours are settled as one, unless the cursor stands between them.
+                    let is_apart = self.backlog.is_at_cursor(lane, span.first, &context.store);
+                    if !is_apart && arrived.as_mut().is_some_and(|run| run.0 == lane && run.1.absorb(&span)) {
+                        continue;
+                    }
+                    arrived.replace((lane, span)).inspect(|&(lane, span)| self.forget(lane, span, context));
+                }
                 Attempt::Parked { number, span } => {
                     departures.parking.confirmed(number, span, accepted, context)
                 }
             }
         }
+        arrived.inspect(|&(lane, span)| self.forget(lane, span, context));
         let departures = self.departures();
         if departures.attempts.is_empty() {
             // Fresh numbers run in order, so that their confirms merge.
@@ -385,15 +336,21 @@ impl Queue {
         }
     }
 
-    /// The move ends with its last attempt.
-    fn end_attempt(&mut self, slot: usize, target: QueueId, accepted: bool, context: &mut Context) {
+    /// The move ends with its last attempt. Gives its message, if that is now to be settled here.
+    fn end_attempt(
+        &mut self,
+        slot: usize,
+        target: QueueId,
+        accepted: bool,
+        context: &mut Context,
+    ) -> Option<(u8, Span)> {
         let leaving = &mut self.departures().moves[slot];
         leaving.unconfirmed -= 1;
         let (is_last, is_sole) = (leaving.unconfirmed == 0, leaving.targets == 1);
         let is_taken_back = !accepted && is_sole && matches!(leaving.cause, Cause::Errand(Some(_)));
         if !accepted && !is_taken_back {
             let (message, durable, cause, weight) =
-                (leaving.message.clone(), leaving.span.durable, leaving.cause, leaving.weight());
+                (leaving.message.to_message(), leaving.span.durable, leaving.cause, leaving.weight());
             if let Cause::Errand(Some(key)) = cause {
                 leaving.cause = Cause::Errand(None);
                 self.errand_arrived(key, weight, Arrival::Delayed(target), context);
@@ -402,7 +359,7 @@ impl Queue {
             self.park(Some(Target { queue: target, is_sole, needs_room }), &message, durable, context);
         }
         if !is_last {
-            return;
+            return None;
         }
         let departures = self.departures();
         let leaving = departures.moves.remove(slot);
@@ -419,8 +376,6 @@ impl Queue {
             let arrival = if is_taken_back { Arrival::Returned(target) } else { Arrival::Accepted };
             self.errand_arrived(key, leaving.weight(), arrival, context);
         }
-        if !is_taken_back && !leaving.purged {
-            self.forget(leaving.lane, leaving.span, context);
-        }
+        (!is_taken_back && !leaving.purged).then_some((leaving.lane, leaving.span))
     }
 }

@@ -325,11 +325,16 @@ impl Queue {
 
     /// True if the message is now on its way to another queue.
     fn end_wait(&mut self, due: Due, entry: &Entry, context: &mut Context) -> bool {
-        if self.retries.as_mut().and_then(|retries| retries.unpause(due.lane, due.position)).is_none() {
+        let is_delay = self.definition.kind == QueueKind::Delay;
+        let has_left = if is_delay {
+            self.backlog.take_if_first(due.lane, due.position, &mut context.store)
+        } else {
+            self.retries.as_mut().and_then(|retries| retries.unpause(due.lane, due.position)).is_some()
+        };
+        if !has_left {
             self.backlog.pull(due.lane, span_of(entry));
         }
-        let cause =
-            if self.definition.kind == QueueKind::Delay { Cause::Due } else { Cause::Died(Reason::Expired) };
+        let cause = if is_delay { Cause::Due } else { Cause::Died(Reason::Expired) };
         self.send_on(due.lane, entry, cause, Some(due), context)
     }
 }

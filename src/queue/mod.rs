@@ -16,6 +16,7 @@ mod operations;
 mod parking;
 mod post;
 pub mod returns;
+mod rewriting;
 pub mod schedule;
 mod settlement;
 mod side_lane;

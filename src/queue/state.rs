@@ -11,6 +11,7 @@ use super::errand::Errands;
 use super::expiry::Deadlines;
 use super::parking;
 use super::returns::{self, ReturnCounts};
+use super::rewriting::Drafts;
 use super::schedule::{self, Schedule};
 use super::settlement::Retries;
 use super::stream::Stream;
@@ -29,6 +30,7 @@ pub struct Context {
     pub post: Post,
     pub links: Links,
     pub routes: Routes,
+    pub(super) drafts: Drafts,
     pub drops: DropLog,
     /// Events to send once all that this turn has stored is on disk.
     pub after_sync: Vec<(Origin, Event)>,
@@ -49,6 +51,7 @@ impl Context {
             post: Post::new(shard, shard_count),
             links: Links::new(shard_count),
             routes: Routes::default(),
+            drafts: Drafts::default(),
             drops: DropLog::default(),
             after_sync: Vec::new(),
             after_relief: Vec::new(),
