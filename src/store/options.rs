@@ -87,6 +87,11 @@ impl Options {
         self.memory_bytes / 10
     }
 
+    /// A chunk is written in parts of this size, which stay in the processor's cache.
+    pub(super) fn write_bytes(&self) -> usize {
+        self.chunk_bytes / 4
+    }
+
     pub(super) fn cache_bytes(&self) -> usize {
         self.memory_bytes / 5
     }

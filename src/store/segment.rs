@@ -127,34 +127,51 @@ impl<'a> Writer<'a> {
     }
 
     pub fn add(&mut self, label: Label, write_message: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
-        if self.buffer.len() >= self.options.chunk_bytes || self.places.len() >= self.options.chunk_records {
-            self.write_chunk(1)?;
+        let chunk_bytes = self.places.first().map_or(0, |first| self.offset() - first.offset);
+        if chunk_bytes as usize >= self.options.chunk_bytes || self.places.len() >= self.options.chunk_records
+        {
+            self.close_chunk();
         }
+        if self.buffer.len() >= self.options.write_bytes() {
+            self.write_buffer()?;
+        }
+        let position = (label.position - self.layout.first) as u32;
+        self.places.push(Place { position, offset: self.offset() });
         let layout = &mut *self.layout;
-        let position = (label.position - layout.first) as u32;
-        self.places.push(Place { position, offset: layout.length + self.buffer.len() as u32 });
         record::write(self.buffer, layout.salt, layout.length.into(), &Stored::Message(label), write_message);
         layout.end = layout.end.max(label.position + 1);
         layout.records += 1;
         Ok(())
     }
 
-    fn write_chunk(&mut self, alignment: usize) -> io::Result<()> {
+    /// Where the next record goes.
+    fn offset(&self) -> u32 {
+        self.layout.length + self.buffer.len() as u32
+    }
+
+    fn close_chunk(&mut self) {
+        let (index_offset, places) = (self.offset(), std::mem::take(&mut self.places));
+        let Some(&Place { position: first, offset }) = places.first() else { return };
         let layout = &mut *self.layout;
-        let (offset, places) = (layout.length, std::mem::take(&mut self.places));
-        let Some(first) = places.first().map(|place| place.position) else { return Ok(()) };
-        layout.chunks.push(Chunk { first, offset, index_offset: offset + self.buffer.len() as u32 });
-        record::write(self.buffer, layout.salt, offset.into(), &Stored::Index(places), |_| {});
-        let end = (offset as usize + self.buffer.len()).next_multiple_of(alignment);
-        self.buffer.resize(end - offset as usize, 0);
-        self.disk.write(&self.name, offset.into(), self.buffer)?;
+        layout.chunks.push(Chunk { first, offset, index_offset });
+        record::write(self.buffer, layout.salt, layout.length.into(), &Stored::Index(places), |_| {});
+    }
+
+    fn write_buffer(&mut self) -> io::Result<()> {
+        self.disk.write(&self.name, self.layout.length.into(), self.buffer)?;
+        self.layout.length = self.offset();
         self.buffer.clear();
-        layout.length = end as u32;
         Ok(())
     }
 
     pub fn finish(mut self) -> io::Result<()> {
-        self.write_chunk(BLOCK_BYTES)
+        if self.places.is_empty() {
+            return Ok(());
+        }
+        self.close_chunk();
+        let end = (self.offset() as usize).next_multiple_of(BLOCK_BYTES);
+        self.buffer.resize(end - self.layout.length as usize, 0);
+        self.write_buffer()
     }
 }
 

@@ -10,6 +10,10 @@ use super::shelf::Segment;
 use super::{Job, Lane, LaneKey, Options, Store};
 use crate::message::{Enclosed, Packer, Parcel, write_message};
 
+/// A lane's segments beyond so many leave the page cache once they are written. They are read last, and would
+/// push out the head of the queue and everything else; and fresh pages cost more than the disk write itself.
+const CACHED_SEGMENTS: usize = 8;
+
 pub(super) struct Spill(Vec<Part>);
 
 /// What goes to one segment.
@@ -22,6 +26,7 @@ struct Part {
     messages: Vec<(Label, Enclosed)>,
     needs_sync: bool,
     is_name_synced: bool,
+    is_far_back: bool,
 }
 
 impl Store {
@@ -70,7 +75,8 @@ impl Store {
             needs_sync |= label.durable;
         }
         let (key, old_length) = (log.key, layout.length);
-        Some(Part { lane, key, layout, old_length, messages, needs_sync, is_name_synced: is_stated })
+        let (is_name_synced, is_far_back) = (is_stated, log.shelf().segments.len() > CACHED_SEGMENTS);
+        Some(Part { lane, key, layout, old_length, messages, needs_sync, is_name_synced, is_far_back })
     }
 
     pub(super) fn complete_spill(&mut self, spill: Spill, is_written: bool) {
@@ -109,7 +115,7 @@ impl Store {
 
 impl Spill {
     fn write(&mut self, disk: &dyn Disk, parcel: &Parcel, options: &Options) -> io::Result<()> {
-        let mut buffer = Vec::with_capacity(options.chunk_bytes + options.chunk_bytes / 8);
+        let mut buffer = Vec::with_capacity(2 * options.write_bytes());
         for part in &mut self.0 {
             if part.old_length == 0 {
                 disk.create(&part.layout.name(part.key).to_string())?;
@@ -122,6 +128,9 @@ impl Spill {
         }
         let mut durable = self.0.iter().filter(|part| part.needs_sync);
         durable.clone().try_for_each(|part| disk.sync(&part.layout.name(part.key).to_string()))?;
+        for part in self.0.iter().filter(|part| part.is_far_back) {
+            disk.evict(&part.layout.name(part.key).to_string());
+        }
         if durable.any(|part| !part.is_name_synced) { disk.sync_folder() } else { Ok(()) }
     }
 

@@ -60,6 +60,8 @@ impl Disk for FileDisk {
         // SAFETY: the folder is locked and for its owner only, and the store neither rewrites nor cuts
         // off the records that it maps. Removing or replacing a name leaves a mapping's bytes as they are.
         let map = unsafe { MmapOptions::new().offset(range.start).len(length).map(&file)? };
+        // The kernel then reads on past the range, in large pages.
+        map.advise(Advice::Sequential)?;
         // A read error is an error code here. Only a page that is reclaimed and then fails again is a SIGBUS.
         map.advise(Advice::PopulateRead)?;
         Ok(Bytes::from_owner(map))
@@ -67,6 +69,12 @@ impl Disk for FileDisk {
 
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.open_to_write(name)?.write_all_at(bytes, offset)
+    }
+
+    fn evict(&self, name: &str) {
+        if let Ok(file) = File::open(self.folder.join(name)) {
+            rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).ok();
+        }
     }
 
     fn allocate(&self, name: &str, length: u64) -> io::Result<()> {

@@ -33,6 +33,9 @@ pub trait Disk: Send + Sync {
 
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()>;
 
+    /// Starts to write what is not on disk yet, and drops the rest from the page cache. It is only a hint.
+    fn evict(&self, name: &str);
+
     /// Takes up room for a file of that length.
     fn allocate(&self, name: &str, length: u64) -> io::Result<()>;
 
