@@ -85,7 +85,10 @@ fn trusting(certificates: Vec<CertificateDer>) -> Result<Arc<ClientConfig>> {
         bail!("found no certificate to trust: name a PEM file with ?cacertfile=PATH");
     }
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds quickly")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let mut provider = rustls::crypto::ring::default_provider();
+    // As OpenSSL's and Java's clients do. With P-384, a handshake would measure little else.
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    let provider = Arc::new(provider);
     let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()))
 }
