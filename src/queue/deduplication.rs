@@ -39,8 +39,8 @@ struct Memory {
 #[derive(Debug, Default)]
 struct Memories {
     by_id: HashMap<Id, Memory>,
-    /// By the position of the record.
-    by_age: BTreeMap<u64, Id>,
+    /// With their expiry, by the position of the record.
+    by_age: BTreeMap<u64, (Id, u64)>,
     /// Only those that end with their message.
     by_message: BTreeMap<Place, Id>,
 }
@@ -48,7 +48,7 @@ struct Memories {
 impl Memories {
     fn insert(&mut self, id: Id, memory: Memory) {
         self.by_id.insert(id, memory);
-        self.by_age.insert(memory.receipt.position, id);
+        self.by_age.insert(memory.receipt.position, (id, memory.expires_ms));
         if memory.expires_ms == WHILE_QUEUED {
             self.by_message.insert(memory.place, id);
         }
@@ -64,8 +64,7 @@ impl Memories {
     }
 
     fn oldest(&self) -> Option<(Id, u64)> {
-        let (_, id) = self.by_age.first_key_value()?;
-        Some((*id, self.by_id[id].expires_ms))
+        self.by_age.values().next().copied()
     }
 }
 
