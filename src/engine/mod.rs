@@ -273,6 +273,11 @@ impl Engine {
         request.or_else(|| self.traffic.take_notice().then_some(Notice::Traffic))
     }
 
+    /// How many connections [`Engine::next_touched`] has to give, at most.
+    pub fn touched_count(&self) -> usize {
+        self.touched.len()
+    }
+
     pub fn next_deadline(&self) -> Option<u64> {
         let timers = self.wheel.next_due().filter(|_| self.loading.is_empty());
         timers.into_iter().chain(self.shared.store.next_deadline()).min()

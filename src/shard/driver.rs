@@ -20,6 +20,10 @@ const TRIM_AFTER_MS: u64 = 1000;
 /// While a backlog grows the shard waits for the disk anyway, and can afford to return memory this often.
 const BACKLOG_TRIM_MS: u64 = 2;
 
+/// Writing to so many sockets takes about as long as a full turn.
+const SOCKETS_PER_TURN: usize = 64;
+const MOST_UNFLUSHED_TURNS: usize = 12;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Serving,
@@ -39,6 +43,7 @@ pub struct Driver {
     sockets: Sockets,
     poller: Poller,
     phase: Phase,
+    unflushed_turns: usize,
     trim_ms: Option<u64>,
     backlog_trim_ms: u64,
     // Empty between turns, and kept for their capacity.
@@ -72,6 +77,7 @@ impl Driver {
             sockets: Sockets::new(shared.settings.handshake_timeout_ms, shared.clock),
             poller,
             phase: Phase::Serving,
+            unflushed_turns: 0,
             trim_ms: None,
             backlog_trim_ms: 0,
             arrivals: Vec::new(),
@@ -89,7 +95,7 @@ impl Driver {
                 self.phase == Phase::AwaitingOthers && self.shared.serving.load(Ordering::SeqCst) == 0;
             let had_news = self.gather(now);
             self.run_engine(now);
-            self.sockets.flush_touched(&mut self.engine);
+            self.flush_unless_more_follows();
             // Sending has set credit free. Bringing it home now saves a turn.
             if self.engine.has_work() && !self.sockets.has_input() {
                 self.run_engine(now);
@@ -160,6 +166,17 @@ impl Driver {
         }
         while let Some(job) = self.engine.store_mut().next_job() {
             self.disk.submit(job);
+        }
+    }
+
+    /// A write to each of a thousand consumers costs more than their messages, so several turns share it.
+    fn flush_unless_more_follows(&mut self) {
+        let patience = (self.engine.touched_count() / SOCKETS_PER_TURN).min(MOST_UNFLUSHED_TURNS);
+        if self.sockets.has_input() && self.unflushed_turns < patience {
+            self.unflushed_turns += 1;
+        } else {
+            self.unflushed_turns = 0;
+            self.sockets.flush_touched(&mut self.engine);
         }
     }
 
