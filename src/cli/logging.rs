@@ -11,6 +11,7 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
 
 use super::config::{Config, LogFormat};
+use super::log_output::OUTPUT;
 
 const CLIENT_LINES_PER_SECOND: u32 = 50;
 
@@ -28,12 +29,13 @@ impl Allowance {
     }
 }
 
-pub fn start(config: &Config) {
+pub fn start(config: &Config) -> io::Result<()> {
+    OUTPUT.start(io::stderr())?;
     let level = config.log_level.unwrap_or(LevelFilter::INFO);
     // glommio warns of each buffer that it could not lock in memory, though we use none.
     let filter = Targets::new().with_target("leveret", level).with_default(level.min(LevelFilter::ERROR));
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
+        .with_writer(|| &OUTPUT)
         .with_target(false)
         .log_internal_errors(false);
     let lines = match config.log_format {
@@ -45,10 +47,15 @@ pub fn start(config: &Config) {
     let limit = move |line: &Metadata, _: &Context<_>| {
         // Clients decide how often a line with a `peer` comes up. Whoever asks for debug lines gets them all.
         let is_limited = line.fields().field("peer").is_some() && level < LevelFilter::DEBUG;
-        !is_limited
-            || allowance.lock().unwrap_or_else(PoisonError::into_inner).take(started.elapsed().as_secs())
+        let passes = !is_limited
+            || allowance.lock().unwrap_or_else(PoisonError::into_inner).take(started.elapsed().as_secs());
+        if !passes {
+            OUTPUT.leave_out();
+        }
+        passes
     };
     tracing_subscriber::registry().with(lines.with_filter(filter.and(dynamic_filter_fn(limit)))).init();
+    Ok(())
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ mod check;
 pub mod config;
 mod describe;
 mod listeners;
+mod log_output;
 mod logging;
 mod manage;
 mod serve;
@@ -47,9 +48,13 @@ pub fn main() -> ExitCode {
     let matches = Arguments::command().get_matches();
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let names_folder = matches.value_source("data_dir") == Some(ValueSource::CommandLine);
-    let Err(error) = run(arguments, names_folder) else { return ExitCode::SUCCESS };
-    eprintln!("leveret: {}", manage::printable(&error.to_string()));
-    ExitCode::FAILURE
+    let outcome = run(arguments, names_folder);
+    if let Err(error) = &outcome {
+        let line = format!("leveret: {}\n", manage::printable(&error.to_string()));
+        let _ = io::Write::write_all(&mut &log_output::OUTPUT, line.as_bytes());
+    }
+    log_output::OUTPUT.drain();
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn run(arguments: Arguments, names_folder: bool) -> Outcome {

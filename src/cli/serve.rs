@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fs, mem};
 
 use rustix::fs::Mode;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::time::{Instant, sleep_until};
 
 use super::config::{Config, Service};
 use super::listeners::{self, Listeners, Port};
@@ -22,6 +24,8 @@ use crate::topology::FirstStart;
 
 /// The stores together may fill this share of the memory that we may use.
 const STORE_MEMORY_DIVISOR: u64 = 8;
+/// A clean stop needs the disk. Without it the end is as a crash, which loses nothing that was confirmed.
+const STOP_PATIENCE: Duration = Duration::from_secs(20);
 
 /// A broker that is serving.
 struct Running {
@@ -40,7 +44,7 @@ struct Signals {
 pub fn run(config: Config, data_folder: &Path) -> Outcome {
     shard::prepare_process();
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
-    logging::start(&config);
+    logging::start(&config)?;
     if !config.unused.is_empty() {
         tracing::warn!("these settings have no effect in Leveret: {}", config.unused.join(", "));
     }
@@ -210,7 +214,7 @@ impl Running {
     }
 
     async fn serve(&mut self, signals: &mut Signals) -> Outcome {
-        let (mut serving, mut stopping) = (self.mailboxes.shard_count(), false);
+        let (mut serving, mut give_up_at) = (self.mailboxes.shard_count(), None);
         while serving > 0 {
             tokio::select! {
                 Some(ended) = self.shard_ends.recv() => {
@@ -219,6 +223,9 @@ impl Running {
                     continue;
                 }
                 cause = self.control.failed() => return Err(format!("stopped: {cause}").into()),
+                () = sleep_until(give_up_at.unwrap_or_else(Instant::now)), if give_up_at.is_some() => {
+                    return Err("gave up waiting for a clean stop; is the disk full or hung?".into());
+                }
                 _ = signals.hang_up.recv() => {
                     self.reload_certificates();
                     continue;
@@ -226,7 +233,8 @@ impl Running {
                 _ = signals.terminate.recv() => {}
                 _ = signals.interrupt.recv() => {}
             }
-            if !mem::replace(&mut stopping, true) {
+            if give_up_at.is_none() {
+                give_up_at = Some(Instant::now() + STOP_PATIENCE);
                 tracing::info!("stopping");
                 tell_systemd(NotifyState::Stopping);
                 self.mailboxes.broadcast(|_| Envelope::Stop);

@@ -57,7 +57,7 @@ impl Connection {
             return;
         }
         if matches!(self.phase, Phase::Running) && fault.refusal().code != ReplyCode::ConnectionForced {
-            tracing::warn!(peer = %self.peer.remote, error = ?fault.refusal().to_string(), "closing a connection");
+            tracing::warn!(peer = %self.peer.remote, error = ?fault.refusal().reply_text(), "closing a connection");
         }
         fault.report(|reply_code, reply_text, class_id, method_id| {
             self.session

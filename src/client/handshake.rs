@@ -133,7 +133,7 @@ impl Connection {
         self.mechanism = chosen;
         let pause_ms = context.settings.logins.pause_ms(address, user.is_ok(), context.now.clock_ms);
         if let (Err(refusal), 0) = (&user, pause_ms) {
-            tracing::warn!(peer = %self.peer.remote, cause = ?refusal.text, "refused a login");
+            tracing::warn!(peer = %self.peer.remote, cause = ?refusal.reply_text(), "refused a login");
         }
         self.phase = Phase::LoginChecked(user.ok());
         if pause_ms == 0 {

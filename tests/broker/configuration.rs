@@ -55,7 +55,7 @@ fn check_shop(broker: &Broker, authority: &Authority) {
     assert!(metrics.contains("rabbitmq_queues 12"), "{metrics}");
     assert!(broker.start_lines.contains("needs no login"));
 
-    let log = broker.log();
+    let log = broker.await_log("cluster_partition_handling");
     assert_eq!(log.matches("cluster_partition_handling").count(), 1, "{log}");
     assert!(log.lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()), "{log}");
 }

@@ -139,7 +139,13 @@ fn a_clean_stop_forgets_no_acknowledgement_and_marks_only_what_was_delivered() {
 }
 
 /// A broker whose data is on a volume of 160 MiB that only it can see, if this machine allows that.
-fn on_small_volume(mut launch: Launch) -> Option<Broker> {
+fn on_small_volume(launch: Launch) -> Option<Broker> {
+    let script = r#"mkdir data && exec unshare -Urm /bin/sh -c \
+        'mount -t tmpfs -o size=160m,mode=700 tmpfs data && exec "$@"' sh "$@""#;
+    start_with_mounts(launch, script)
+}
+
+fn start_with_mounts(mut launch: Launch, script: &'static str) -> Option<Broker> {
     let trial =
         Command::new("unshare").args(["-Urm", "mount", "-t", "tmpfs", "tmpfs"]).arg(launch.path("")).output();
     if !trial.is_ok_and(|output| output.status.success()) {
@@ -149,8 +155,7 @@ fn on_small_volume(mut launch: Launch) -> Option<Broker> {
             .unwrap();
         return None;
     }
-    launch.limits = r#"mkdir data && exec unshare -Urm /bin/sh -c \
-        'mount -t tmpfs -o size=160m,mode=700 tmpfs data && exec "$@"' sh "$@""#;
+    launch.limits = script;
     Some(launch.variable("PATH", &std::env::var("PATH").unwrap()).start())
 }
 
@@ -167,7 +172,7 @@ fn a_full_volume_holds_publishers_back_until_consumers_make_room() {
         let (wire, count) = (publisher(&broker), 4000);
         let publishing = thread::spawn(move || publish_confirmed(wire, "orders", 0..count, 64 << 10));
         eventually("the volume is full", || (free_bytes() < full_below).then_some(()));
-        eventually("the broker says so", || broker.log().contains("WARN").then_some(()));
+        broker.await_log("WARN");
         assert!(!publishing.is_finished());
 
         let mut wire = consumer(&broker, "orders");
@@ -176,6 +181,30 @@ fn a_full_volume_holds_publishers_back_until_consumers_make_room() {
         publishing.join().unwrap();
         eventually("the room is back", || (free_bytes() > 40 * MIB).then_some(()));
     }
+}
+
+#[test]
+fn a_first_start_that_finds_no_room_spoils_nothing() {
+    let script = r#"mkdir data && exec unshare -Urm /bin/sh -c 'mount -t tmpfs -o size=4k tmpfs data &&
+        ! timeout 60 "$@" && mount -o remount,size=160m data && exec "$@"' sh "$@""#;
+    let Some(broker) = start_with_mounts(Launch::new(1), script) else { return };
+    assert!(broker.log().contains("No space left"));
+    assert_eq!(broker.wire().declare("orders"), 0);
+}
+
+#[test]
+fn a_stop_that_a_hung_disk_holds_up_is_given_up() {
+    let mut broker = Broker::start(1);
+    broker.wire().declare("orders");
+    publish_confirmed(publisher(&broker), "orders", 0..1, 8);
+    // Opening a pipe that nobody reads never returns.
+    let stop_file = broker.launch().path("data/messages/1-0.stop");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &stop_file, rustix::fs::Mode::RWXU).unwrap();
+    broker.signal(rustix::process::Signal::TERM);
+    assert_eq!(broker.wait().code(), Some(1));
+    assert!(broker.log().contains("gave up"));
+    fs::remove_file(stop_file).unwrap();
+    assert_eq!(drain(&broker.kill().start(), "orders"), [(0, true)]);
 }
 
 fn files(launch: &Launch) -> Vec<(PathBuf, Vec<u8>)> {
@@ -213,7 +242,7 @@ fn check_finds_damage_and_changes_nothing_and_the_broker_serves_the_rest() {
     let broker = launch.start();
     let mut wire = consumer(&broker, "orders");
     assert!((1..200).all(|number| receive(&mut wire).0 == number));
-    assert!(broker.log().contains("damaged messages are lost"), "{}", broker.log());
+    broker.await_log("damaged messages are lost");
     let (code, report) = check(&broker.stop());
     assert_eq!((code, report["set_aside"].as_array().map(Vec::len)), (Some(0), Some(1)));
 }

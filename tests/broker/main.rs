@@ -14,6 +14,7 @@ mod messaging;
 mod order;
 #[path = "../support/mod.rs"]
 mod support;
+mod surroundings;
 mod tls;
 mod tools;
 

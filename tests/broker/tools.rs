@@ -343,10 +343,10 @@ fn each_tool_needs_its_permissions_and_a_change_is_logged_with_its_user() {
         }
     }
     assert_eq!(desk.wire.count("work"), 4);
-    let log = desk.broker.log();
     for change in
         ["replayed messages", "moved messages", "cancelled delayed", "released delayed", "set a queue's"]
     {
+        let log = desk.broker.await_log(change);
         assert!(log.lines().any(|line| line.contains(change) && line.contains("ada")), "{change}");
     }
 
