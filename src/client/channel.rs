@@ -100,6 +100,8 @@ pub(super) struct Channel {
 
     pub sources: Slab<Source>,
     pub consumer_tags: HashMap<Arc<str>, SourceSlot>,
+    /// Cancelled consumers of quorum queues that still hold messages.
+    pub resumable: HashMap<(QueueId, Arc<str>), SourceSlot>,
     pub halting: usize,
     pub last_tag: u64,
     pub held: HeldList,
@@ -128,6 +130,7 @@ impl Channel {
             transaction: None,
             sources: Slab::new(),
             consumer_tags: HashMap::default(),
+            resumable: HashMap::default(),
             halting: 0,
             last_tag: 0,
             held: HeldList::default(),

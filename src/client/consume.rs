@@ -148,11 +148,25 @@ impl Channel {
 
         session.flow.consumes_from(source.shard);
         let pace = source.pace;
-        let slot = self.sources.insert(Source { tag: Some(tag), ..source }) as SourceSlot;
-        let subscription = Subscription { source: slot, pace, priority, exclusive, reading };
+        let slot = self.add_consumer(tag, source);
+        let held = self.sources[slot as usize].held;
+        let subscription = Subscription { source: slot, held, pace, priority, exclusive, reading };
         context.post.operate(self.id, queue.id, Operation::Consume(Box::new(subscription)));
         self.waiting = Some(Waiting::Consume { name: queue.name.clone(), source: slot, no_wait });
         Ok(())
+    }
+
+    /// As in RabbitMQ, a quorum queue's consumer that comes back under its tag goes on with what it holds.
+    fn add_consumer(&mut self, tag: Arc<str>, source: Source) -> SourceSlot {
+        let source = Source { tag: Some(tag.clone()), ..source };
+        match self.resumable.remove(&(source.queue, tag)).filter(|_| !source.no_ack) {
+            Some(slot) => {
+                let former = &mut self.sources[slot as usize];
+                *former = Source { held: former.held, ..source };
+                slot
+            }
+            None => self.sources.insert(source) as SourceSlot,
+        }
     }
 
     pub fn new_tag(&self, asked: &str) -> Result<Arc<str>, Refusal> {
@@ -245,6 +259,9 @@ impl Channel {
         let tag = source.tag.clone().unwrap_or_default();
         if let Some(consumer) = source.consumer.take() {
             self.consumer_tags.remove(&tag);
+            if source.kind == QueueKind::Quorum && !source.no_ack {
+                self.resumable.insert((source.queue, tag.clone()), slot);
+            }
             context.post.operate(self.id, source.queue, Operation::Cancel { consumer });
         }
         self.drop_if_unused(slot);
@@ -255,7 +272,14 @@ impl Channel {
     pub fn drop_if_unused(&mut self, slot: SourceSlot) {
         let source = &self.sources[slot as usize];
         if source.phase == Phase::Retired && source.held == 0 && source.grants == 0 {
-            self.sources.remove(slot as usize);
+            self.drop_source(slot);
+        }
+    }
+
+    fn drop_source(&mut self, slot: SourceSlot) {
+        let Source { queue, tag, .. } = self.sources.remove(slot as usize);
+        if let Some(key) = tag.map(|tag| (queue, tag)).filter(|key| self.resumable.get(key) == Some(&slot)) {
+            self.resumable.remove(&key);
         }
     }
 }

@@ -144,6 +144,8 @@ pub struct Pace {
 #[derive(Clone, Debug, Default)]
 pub struct Subscription {
     pub source: SourceSlot,
+    /// What it has left unacknowledged from before it was cancelled.
+    pub held: u32,
     pub pace: Pace,
     pub priority: i64,
     pub exclusive: bool,

@@ -155,7 +155,7 @@ impl Consumers {
             reserved: 0,
             early_grant: None,
             pace: asked.pace,
-            unacknowledged: 0,
+            unacknowledged: asked.held,
             rank,
             state: State::Idle,
         });
@@ -173,10 +173,11 @@ impl Consumers {
     #[cold]
     fn choose_active(&mut self) {
         let best = self.successors.last().map(|rank| rank.priority);
-        self.is_outranked = false;
+        // As in RabbitMQ, one that was outranked gets nothing until it has settled all, even if its rival has left.
+        let was_outranked = std::mem::take(&mut self.is_outranked);
         if let Some(active) = self.active.map(|slot| &mut self.all[slot as usize])
             && self.gives_way
-            && best > Some(active.rank.priority)
+            && (was_outranked || best > Some(active.rank.priority))
         {
             if active.state == State::Ready {
                 active.state = State::Idle;
@@ -329,7 +330,8 @@ impl Consumers {
         let consumer = &mut self.all[slot as usize];
         consumer.unacknowledged += 1;
         consumer.grant = consumer.grant.saturating_sub(1);
-        if self.all.len() == 1 {
+        // A single active consumer keeps the rank of its arrival, for when it has to wait again.
+        if self.all.len() == 1 || self.active.is_some() {
             return;
         }
         self.turns += 1;

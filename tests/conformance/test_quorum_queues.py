@@ -160,3 +160,35 @@ def test_the_exclusive_flag_of_a_consumer_is_ignored(ch, other):
     other.consume(queue, {"x-priority": 1}, exclusive=True)
     ch.put(queue, "m")
     assert other.delivery().text == "m"
+
+
+def test_a_consumer_that_comes_back_under_its_tag_counts_what_it_still_holds(ch):
+    queue = ch.queue(QUORUM)
+    ch.put(queue, *"abcde")
+    ch.qos(1)
+    ch.consume(queue, consumer_tag="worker")
+    held = ch.delivery()
+    ch.cancel("worker")
+    ch.qos(2)
+    ch.consume(queue, consumer_tag="worker")
+    assert ch.delivery().text == "b"
+    ch.assert_quiet()
+    ch.ack(held)
+    assert ch.delivery().text == "c"
+    ch.assert_quiet()
+    ch.close()
+    ch.open()
+    ch.wait_for_depth(queue, 4)
+
+
+def test_an_outranked_consumer_must_settle_even_if_its_rival_has_left_and_keeps_its_seniority(ch, other):
+    queue = ch.queue({**QUORUM, "x-single-active-consumer": True})
+    ch.consume(queue)
+    other.consume(queue)
+    ch.put(queue, "a")
+    held = ch.delivery()
+    other.cancel(other.consume(queue, {"x-priority": 1}))
+    ch.put(queue, "b")
+    ch.assert_quiet()
+    ch.ack(held)
+    assert ch.delivery().text == "b"

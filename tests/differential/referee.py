@@ -44,6 +44,12 @@ def allows_end(state, ending):
         if held.queue in state.queues
     ):
         return False
+    # On purpose: when the last message of an outranked consumer passes its delivery limit, RabbitMQ puts that
+    # consumer back in line although its channel is gone (`rabbit_fifo:update_or_remove_con`).
+    for held in (held for each in busy for held in (each.held | each.settled).values()):
+        queue = state.queues.get(held.queue)
+        if queue and queue.has("delivery-limit") and held.source in queue.outranked:
+            return False
     return all(returns_alike(state, [*each.held.values(), *each.settled.values()]) for each in busy)
 
 
@@ -151,6 +157,7 @@ def allows_consume(state, asked, channel):
     if queue.kind == "classic" and queue.arguments.get("x-single-active-consumer"):
         return True
     # Race: consumers of one priority take turns, but in no set order once some have been busy.
+    # On purpose: among a quorum queue's waiting ones, RabbitMQ prefers the larger prefetch (`sort_waiting`).
     return all(other.priority != priority_of(asked) for other in state.consumers_of(name))
 
 
@@ -178,6 +185,9 @@ def allows_declare(state, asked, channel):
     if asked.get("passive"):
         return True
     new = Queue(plain(asked.get("arguments", {})), probe=None)
+    # On purpose: a classic queue may have a delivery limit too.
+    if new.kind == "classic" and new.has("delivery-limit"):
+        return False
     lifetimes = [new.arguments.get(name) for name in ("x-message-ttl", "x-expires")]
     if any(type(each) is int and 0 < each < HOUR for each in lifetimes):
         return False

@@ -19,6 +19,8 @@ class Queue:
     ready: int = 0
     #: Some of the ready messages may have been delivered before.
     has_returned: bool = False
+    #: Its consumers that have had a rival of higher priority for the place of the single active one.
+    outranked: set = field(default_factory=set)
 
     @property
     def kind(self):
@@ -65,7 +67,8 @@ def without_line_breaks(name):
 
 
 def priority_of(consume):
-    return repr(plain(consume.get("arguments", {})).get("x-priority", 0))
+    priority = plain(consume.get("arguments", {})).get("x-priority", 0)
+    return priority if type(priority) is int else repr(priority)
 
 
 class State:
@@ -138,6 +141,10 @@ class State:
         if step.method == "basic.consume":
             consumer = Consumer(queue, priority_of(arguments), bool(arguments.get("no_ack")), number)
             channel.consumers[arguments["consumer_tag"]] = consumer
+            if queue in self.queues and self.queues[queue].arguments.get("x-single-active-consumer"):
+                rivals = [each for each in self.consumers_of(queue) if type(each.priority) is int]
+                best = max((each.priority for each in rivals), default=0)
+                self.queues[queue].outranked |= {each for each in rivals if each.priority < best}
         if step.method == "basic.cancel":
             channel.consumers.pop(arguments["consumer_tag"], None)
         if step.method == "basic.qos":

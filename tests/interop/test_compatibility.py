@@ -151,3 +151,16 @@ def test_a_stream_filter_may_list_values_and_match_the_unfiltered(ch):
     reading = {"x-stream-offset": 0, "x-stream-filter": ["eu", "asia"], "x-stream-match-unfiltered": True}
     ch.consume(stream, reading)
     assert texts(ch.deliveries(3)) == ["eu", "", "asia"]
+
+
+def test_an_outranked_consumer_whose_last_message_dies_with_its_channel_is_gone(ch):
+    queue = ch.queue({**QUORUM, "x-single-active-consumer": True, "x-delivery-limit": 0})
+    leaving = ch.connection.channel()
+    leaving.consume(queue)
+    ch.put(queue, "dies")
+    leaving.delivery()
+    leaving.consume(queue, {"x-priority": 1})
+    ch.put(queue, "lives")
+    leaving.close()
+    ch.consume(queue)
+    assert ch.delivery().text == "lives"
