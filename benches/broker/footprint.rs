@@ -11,14 +11,14 @@ const COUNT: u64 = 2000;
 /// Long enough for the allocator to have given back what it no longer needs.
 const REST: Duration = Duration::from_secs(2);
 
-fn start_on_two_cores() -> Broker {
+pub fn start_on_two_cores() -> Broker {
     let mut launch = Launch::new(2).variable("PATH", &std::env::var("PATH").unwrap());
     launch.limits = "taskset -pc 0,1 $$ >/dev/null";
     launch.start()
 }
 
 /// The time that all of its threads have spent on a CPU.
-fn cpu_time(broker: &Broker) -> Duration {
+pub fn cpu_time(broker: &Broker) -> Duration {
     let nanoseconds = |thread: std::io::Result<fs::DirEntry>| {
         let text = fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap_or_default();
         text.split(' ').next().and_then(|first| first.parse::<u64>().ok()).unwrap_or(0)

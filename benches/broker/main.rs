@@ -6,13 +6,14 @@
 mod backlog;
 mod delays;
 mod footprint;
+mod hop;
 mod rig;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-const MEASUREMENTS: [(&str, fn()); 8] = [
+const MEASUREMENTS: [(&str, fn()); 9] = [
     ("idle", footprint::idle),
     ("backlog", || backlog::backlog(2_000_000, 1024)),
     ("tenfold", || backlog::backlog(20_000_000, 1024)),
@@ -21,6 +22,7 @@ const MEASUREMENTS: [(&str, fn()); 8] = [
     ("kill", || delays::across_a_kill(1000)),
     ("pending", || delays::pending(10_000_000)),
     ("burst", || delays::burst(1_000_000)),
+    ("hop", hop::hop),
 ];
 
 fn main() {

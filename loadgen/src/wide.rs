@@ -64,7 +64,7 @@ rows! {
         "--publishers # --consumers # --channels # --queues 10 --prefetch 10",
     "get" "10" "100" "pollers" Whole "message" Nothing "--get --ack-every 1 --consumers # --in-flight 2000",
     "requeue" "1000" "10000" "held" Whole "message" Nothing "--reject requeue --prefetch # --in-flight #",
-    "shuffled-acks" "1000" "10000" "held" Whole "message" Nothing "--shuffle-acks --prefetch # --ack-every #",
+    "shuffled-acks" "500" "5000" "held" Whole "message" Nothing "--shuffle-acks --prefetch # --ack-every # --patience 30s",
     "dead-letter" "500" "5000" "held" Whole "message" Nothing
         "--reject dead-letter --persistent --prefetch # --in-flight #",
     "expiry" "1000" "10000" "waiting" Whole "message" Nothing "--delay 1ms --delay-by ttl --in-flight #",
