@@ -33,6 +33,7 @@ mod transaction;
 pub use connection::Connection;
 pub use context::{Alarm, Context};
 pub use logins::LoginGuard;
+pub use output::drop_spare_outputs;
 pub use session::Identity;
 pub use settings::{Mechanism, Peer, Settings};
 pub use status::{ChannelCounters, ChannelStatus, ClientCounters, ConnectionStatus, ConsumerStatus};

@@ -13,6 +13,10 @@ thread_local! {
     static SPARE: RefCell<(Vec<Vec<u8>>, usize)> = const { RefCell::new((Vec::new(), 0)) };
 }
 
+pub fn drop_spare_outputs() {
+    SPARE.take();
+}
+
 #[derive(Default)]
 pub(super) struct Output {
     bytes: Vec<u8>,

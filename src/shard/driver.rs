@@ -9,6 +9,7 @@ use super::disk::DiskDriver;
 use super::poller::{Event, Poller};
 use super::sockets::Sockets;
 use super::threads::{Seat, Shared};
+use crate::client::drop_spare_outputs;
 use crate::engine::{Engine, Envelope, Setup};
 use crate::message::Now;
 use crate::store::Store;
@@ -89,11 +90,13 @@ impl Driver {
     /// Turns until the shard has stopped. An error says why its store failed.
     pub async fn run(&mut self) -> Result<(), String> {
         loop {
-            let now = self.shared.clock.now();
             // Read before the mailbox, which then holds the last that the other shards sent.
             let all_stopped =
                 self.phase == Phase::AwaitingOthers && self.shared.serving.load(Ordering::SeqCst) == 0;
-            let had_news = self.gather(now);
+            let had_news = self.gather();
+            // The clock is read after the input that it stamps. The thread may lose its core at any moment,
+            // and a stamp from before a message was sent would end its delay or its life early.
+            let now = self.shared.clock.now();
             self.run_engine(now);
             self.flush_unless_more_follows();
             // Sending has set credit free. Bringing it home now saves a turn.
@@ -120,8 +123,9 @@ impl Driver {
     }
 
     /// Gives the engine what has arrived. False if only time has passed.
-    fn gather(&mut self, now: Now) -> bool {
+    fn gather(&mut self) -> bool {
         let Self { engine, sockets, mail, shared, shard, .. } = self;
+        let now = shared.clock.now();
         let mut had_news = false;
         for event in self.poller.events() {
             had_news = true;
@@ -135,15 +139,19 @@ impl Driver {
         sockets.expire(now.clock_ms, engine);
 
         let mut told_to_stop = false;
-        let mut catch_up = |engine: &mut Engine, now| {
+        let mut catch_up = |engine: &mut Engine| {
             shared.mailboxes.take(*shard, mail);
+            if mail.is_empty() {
+                return;
+            }
+            let now = shared.clock.now();
             for envelope in mail.drain(..) {
                 had_news = true;
                 told_to_stop |= matches!(envelope, Envelope::Stop);
                 engine.post(envelope, now);
             }
         };
-        catch_up(engine, now);
+        catch_up(engine);
         sockets.read(engine, now, &mut catch_up);
         if told_to_stop {
             self.acceptors.clear();
@@ -208,6 +216,8 @@ impl Driver {
         if worked {
             self.trim_ms = Some(now.clock_ms + TRIM_AFTER_MS);
         } else if self.trim_ms.take_if(|due_ms| *due_ms <= now.clock_ms).is_some() {
+            self.engine.store_mut().shrink_buffers();
+            drop_spare_outputs();
             super::process::return_free_memory();
         }
     }

@@ -129,7 +129,7 @@ impl Sockets {
     }
 
     /// Reads one turn's worth. `catch_up` gives the engine all that happened before the bytes just read.
-    pub fn read(&mut self, engine: &mut Engine, now: Now, catch_up: &mut impl FnMut(&mut Engine, Now)) {
+    pub fn read(&mut self, engine: &mut Engine, now: Now, catch_up: &mut impl FnMut(&mut Engine)) {
         let mut spent = 0;
         for _ in 0..self.quiet_line.len() {
             let Some(key) = self.quiet_line.pop_front_if(|_| spent < TURN_BYTES) else { break };
@@ -149,7 +149,7 @@ impl Sockets {
         key: u32,
         engine: &mut Engine,
         now: Now,
-        catch_up: &mut impl FnMut(&mut Engine, Now),
+        catch_up: &mut impl FnMut(&mut Engine),
     ) -> usize {
         let Some(socket) = self.sockets.get_mut(key as usize) else { return 0 };
         socket.in_line = false;
@@ -181,7 +181,7 @@ impl Sockets {
         if let Stage::Open(id) = socket.stage
             && !input.bytes.is_empty()
         {
-            catch_up(engine, now);
+            catch_up(engine);
             engine.receive(id, input.bytes, now);
         }
         if input.ended {

@@ -128,6 +128,11 @@ impl Store {
         [self.journal.next_deadline(), self.reading.deadline()].into_iter().chain(upkeep).flatten().min()
     }
 
+    /// Gives up the room that the largest writes have needed.
+    pub fn shrink_buffers(&mut self) {
+        self.journal.shrink_buffers();
+    }
+
     pub fn next_job(&mut self) -> Option<Job> {
         self.jobs.pop_front()
     }

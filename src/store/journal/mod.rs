@@ -178,6 +178,11 @@ impl Journal {
         Ok(())
     }
 
+    pub fn shrink_buffers(&mut self) {
+        self.open.shrink_to_fit();
+        self.idle_buffer = Vec::new();
+    }
+
     pub fn complete_file(&mut self, result: io::Result<()>) -> Result<(), String> {
         self.files.complete(result, self.now_ms)
     }
