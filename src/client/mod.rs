@@ -20,6 +20,7 @@ mod keepalive;
 mod lifecycle;
 mod logins;
 mod output;
+mod permitted;
 mod prefetch;
 mod publish;
 mod reply_to;

@@ -1,16 +1,13 @@
 //! Where a channel's publishes go, and whether they may. A run of like publishes is looked up once.
 
-use foldhash::HashSet;
-
 use super::Context;
+use super::permitted::PermittedKeys;
 use super::reply_to::ReplyAddress;
 use super::session::Session;
 use crate::amqp::{self, Properties, Refusal, Table, Value};
 use crate::message::{QueueId, View};
 use crate::topology::{Access, ExchangeId, Resource};
 
-/// How many routing keys a channel remembers as allowed by a topic permission.
-const PERMITTED_KEYS: usize = 16 * 1024;
 /// How many checked exchanges a channel remembers.
 const EXCHANGES: usize = 16;
 /// How many keys the `CC` and `BCC` headers may add.
@@ -21,7 +18,7 @@ struct Checked {
     name: Box<[u8]>,
     id: ExchangeId,
     /// Where a topic permission applies.
-    permitted_keys: Option<HashSet<Box<[u8]>>>,
+    permitted_keys: Option<PermittedKeys>,
 }
 
 /// Spares a run of publishes the look-ups and permission checks. Any change of topology ends it.
@@ -116,7 +113,7 @@ impl RouteCache {
         self.exchanges.push(Checked {
             name: name.into(),
             id: exchange.id,
-            permitted_keys: guarded.then(HashSet::default),
+            permitted_keys: guarded.then(PermittedKeys::default),
         });
         Ok(self.exchanges.len() - 1)
     }
@@ -158,11 +155,7 @@ impl RouteCache {
             for &key in keys.iter().filter(|&&key| !permitted.contains(key)).collect::<Vec<_>>() {
                 let (name, text) = (String::from_utf8_lossy(&exchange.name), String::from_utf8_lossy(key));
                 context.topology.check_topic(&identity.user, identity.vhost, Access::Write, &name, &text)?;
-                if permitted.len() == PERMITTED_KEYS {
-                    permitted.clear();
-                }
-                // A key from `CC` may be as long as a frame.
-                permitted.extend((key.len() <= amqp::SHORT_STRING_MAX).then(|| key.into()));
+                permitted.remember(key);
             }
         }
         context.topology.route(exchange.id, keys, properties, context.routes);
