@@ -11,6 +11,8 @@ use crate::message::Now;
 const SILENT_HALVES: u8 = 4;
 /// Each check walks all that the connection holds, so they are at least this far apart.
 const CONSUMER_CHECK_MS: u64 = 100;
+/// How often a connection that an alarm blocks is tested for a client that has left.
+const PROBE_MS: u64 = 3000;
 
 /// The byte counts when half a heartbeat last ended.
 #[derive(Default)]
@@ -18,14 +20,38 @@ pub(super) struct Pulse {
     received_bytes: u64,
     sent_bytes: u64,
     silent_halves: u8,
+    probe: Probe,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Probe {
+    due_ms: u64,
+    /// The count at the last one.
+    received_bytes: u64,
 }
 
 impl Connection {
     /// When it next needs [`Connection::tick`].
     #[inline]
     pub fn deadline(&self) -> Option<u64> {
-        Some(self.deadline_ms.min(self.retry_ms).min(self.session.consumer_deadline_ms))
+        Some(self.deadline_ms.min(self.retry_ms).min(self.session.consumer_deadline_ms).min(self.probe_ms()))
             .filter(|&deadline| deadline != u64::MAX)
+    }
+
+    #[inline]
+    fn probe_ms(&self) -> u64 {
+        let is_wanted = self.is_blocked && self.is_admitted && !self.session.muted;
+        if is_wanted { self.pulse.probe.due_ms } else { u64::MAX }
+    }
+
+    /// The end of a socket lies behind the input that we do not read, so only a write finds it. Publishers that
+    /// give up and dial again would otherwise take every place, and keep out the consumers that can end the alarm.
+    /// A client that asked for no heartbeats must discard one (AMQP 0-9-1, 4.2.7).
+    fn probe(&mut self, now: Now) {
+        if self.pulse.probe.received_bytes == self.received_bytes && self.output().is_empty() {
+            amqp::write_heartbeat(self.session.output.buffer());
+        }
+        self.pulse.probe = Probe { due_ms: now.clock_ms + PROBE_MS, received_bytes: self.received_bytes };
     }
 
     pub(super) fn schedule_pulse(&mut self, now: Now) {
@@ -37,6 +63,9 @@ impl Connection {
         self.retry_ms = u64::MAX;
         if self.session.consumer_deadline_ms <= context.now.clock_ms {
             self.time_out_consumers(context);
+        }
+        if self.probe_ms() <= context.now.clock_ms {
+            self.probe(context.now);
         }
         if self.deadline_ms <= context.now.clock_ms {
             self.deadline_ms = u64::MAX;
@@ -72,7 +101,7 @@ impl Connection {
             amqp::write_heartbeat(self.session.output.buffer());
             sent_bytes += self.output().len() as u64;
         }
-        self.pulse = Pulse { received_bytes: self.received_bytes, sent_bytes, silent_halves };
+        self.pulse = Pulse { received_bytes: self.received_bytes, sent_bytes, silent_halves, ..self.pulse };
         self.schedule_pulse(context.now);
     }
 

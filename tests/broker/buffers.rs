@@ -1,5 +1,6 @@
 //! Clients that are slow, deaf or many meet bounded buffers, and harm nobody else.
 
+use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::time::Duration;
 
@@ -78,21 +79,83 @@ fn half_open_connections_cost_little_and_are_dropped() {
 
 #[test]
 fn running_out_of_descriptors_refuses_new_connections_and_harms_no_old_one() {
-    let mut launch = Launch::new(1);
-    launch.limits = "ulimit -n 200";
+    SHARD_COUNTS.into_iter().for_each(run_out_of_descriptors);
+}
+
+fn run_out_of_descriptors(shards: u16) {
+    let mut launch = Launch::new(shards);
+    launch.limits = "ulimit -n 220";
     let broker = launch.start();
     let log_in = || Wire::dial(broker.amqp()).log_in("guest", "guest", "/").ok();
     let mut admitted: Vec<_> = (0..200).map_while(|_| log_in()).collect();
     assert!((50..200).contains(&admitted.len()), "{} were admitted", admitted.len());
-    admitted[0].declare("orders");
-    admitted[0]
-        .send(Method::ConfirmSelect { no_wait: true })
-        .publish("", "orders", b"paid")
-        .expect("basic.ack");
+    let _idle_browsers: Vec<_> = (0..100).map(|_| wire::connect(broker.http())).collect();
+
+    // More queues than there are descriptors left, each with enough to go to a file.
+    let (queues, rounds) = (Vec::from_iter((0..100).map(|number| format!("orders {number}"))), 4);
+    let body = |queue: &str, round: u8| [queue.as_bytes(), &[round; 128 << 10]].concat();
+    let old = &mut admitted[0];
+    old.send(Method::ConfirmSelect { no_wait: true });
+    for queue in &queues {
+        old.declare(queue);
+        (0..rounds).for_each(|round| old.publish("", queue, &body(queue, round)).expect("basic.ack"));
+    }
+    eventually("most queues have spilled", || {
+        let files = fs::read_dir(broker.launch().path("data/messages")).unwrap();
+        let segments =
+            files.filter(|file| file.as_ref().unwrap().path().extension() == Some("segment".as_ref()));
+        (segments.count() > 80).then_some(())
+    });
+    assert!(log_in().is_none());
+    for round in 0..rounds {
+        queues.iter().for_each(|queue| assert!(admitted[1].get(queue) == Some(body(queue, round))));
+    }
+    assert!(!broker.log().contains("Too many open files"));
     broker.cli(&["status"]);
-    assert!(broker.log().contains("refusing new connections"));
+    eventually("it says so", || broker.log().contains("refusing new connections").then_some(()));
     admitted.pop();
     eventually("a place is free", log_in);
+}
+
+#[test]
+fn blocked_publishers_that_hang_up_give_their_places_back_during_the_alarm() {
+    let broker = Launch::new(1).config("disk_free_limit.absolute = 1000000GB\nconnection_max = 3").start();
+    let (api, log_in) = (broker.api(), || Wire::dial(broker.amqp()).log_in("guest", "guest", "/").ok());
+    let blocked = || {
+        let connections = api.get("connections");
+        connections.as_array().unwrap().iter().filter(|connection| connection["state"] == "blocked").count()
+    };
+    eventually("the alarm is raised", || broker.log().contains("publishers are blocked").then_some(()));
+    // The end of the second one's socket is stuck behind what it could not send.
+    let mut publishers = Vec::from([1, 16 << 20, 1].map(|size| {
+        let mut publisher = broker.wire();
+        publisher.stream.set_write_timeout(Some(Duration::from_millis(100))).unwrap();
+        assert_eq!(publisher.publish("", "nowhere", &vec![0; size]).flush().is_ok(), size == 1);
+        publisher
+    }));
+    eventually("all are blocked", || (blocked() == 3).then_some(()));
+    assert!(log_in().is_none());
+    publishers.truncate(1);
+    eventually("two are gone", || (blocked() == 1).then_some(()));
+    assert!(log_in().is_some());
+}
+
+#[test]
+fn an_idle_broker_gives_back_the_buffers_of_a_burst() {
+    let broker = Broker::start(1);
+    let mut wire = broker.wire();
+    wire.declare("orders");
+    wire.send(Method::ConfirmSelect { no_wait: true });
+    let mut pass = |size: usize| {
+        for _ in 0..4 {
+            wire.publish("", "orders", &vec![1; size]).expect("basic.ack");
+            assert_eq!(wire.get("orders").unwrap().len(), size);
+        }
+    };
+    pass(1);
+    let before = broker.resident_bytes();
+    pass(1900 << 10);
+    eventually("the memory is back", || (broker.resident_bytes() < before + 2 * MIB).then_some(()));
 }
 
 #[test]

@@ -217,6 +217,7 @@ impl Client {
                     (delivery.properties, *size) = (header.properties.to_vec(), header.body_size);
                 }
                 (FrameKind::Body, Some((delivery, _))) => delivery.body.extend_from_slice(frame.payload),
+                (FrameKind::Heartbeat, None) => {}
                 (kind, _) => panic!("a {kind:?} frame is out of place"),
             }
             let whole = self.arriving.take_if(|(delivery, size)| delivery.body.len() as u64 == *size);

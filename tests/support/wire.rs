@@ -160,7 +160,12 @@ impl<S: Read + Write> Wire<S> {
     }
 
     pub fn try_next(&mut self) -> io::Result<Method<'_>> {
-        assert_eq!(self.read_frame()?, FrameKind::Method);
+        // A blocked connection gets heartbeats that it did not ask for.
+        let mut kind = self.read_frame()?;
+        while kind == FrameKind::Heartbeat {
+            kind = self.read_frame()?;
+        }
+        assert_eq!(kind, FrameKind::Method);
         Ok(Method::decode(self.payload()).unwrap())
     }
 
