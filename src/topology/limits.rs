@@ -1,4 +1,4 @@
-//! How much topology a broker takes. `docs/access.md` lists these figures.
+//! How much topology a broker takes. `docs/limits.md` lists these figures.
 
 pub const NAME_BYTES: usize = 255;
 pub const VHOSTS: usize = 100_000;

@@ -10,6 +10,7 @@ mod durability;
 mod guards;
 mod layering;
 mod lifecycle;
+mod limits;
 mod messaging;
 mod order;
 #[path = "../support/mod.rs"]

@@ -4,6 +4,7 @@ mod chaos;
 mod client;
 mod crashes;
 mod features;
+mod limits;
 mod model;
 mod scenario;
 mod shortage;
