@@ -19,6 +19,7 @@ use super::error::{ApiError, ApiResult};
 use super::listing::{Columns, Listing};
 use super::login::{self, Guard};
 use super::routes::{Handler, ROUTES, Route};
+use crate::topology::OWNER;
 
 pub const BODY_BYTES: usize = 1024 * 1024;
 /// For definitions and messages.
@@ -109,17 +110,15 @@ pub async fn answer(
     path: &str,
 ) -> ApiResult<Response> {
     let changes = route.method != Method::GET;
-    if route.guard != Guard::Public {
-        let topology = call.state.control.topology().await;
-        route.guard.check(&call.user, call.optional("vhost").and_then(|name| topology.vhost(name)))?;
-        route.upload.map_or(Ok(()), |admit| admit(&call, &topology))?;
-    }
+    admit(route, &mut call).await?;
     if changes {
         call.body = if route.upload.is_some() {
             read_upload(body).await?
         } else {
             read_body(body, BODY_BYTES).await?
         };
+        // The body may have taken minutes, in which the caller may have lost their rights.
+        admit(route, &mut call).await?;
     }
     let call = Arc::new(call);
     let reply = run(route.handler, call.clone()).await?;
@@ -132,6 +131,18 @@ pub async fn answer(
         Reply::Status(status) => Ok(status.into_response()),
         Reply::Raw(response) => Ok(response),
     }
+}
+
+async fn admit(route: &Route, call: &mut Call) -> ApiResult<()> {
+    if route.guard == Guard::Public {
+        return Ok(());
+    }
+    let topology = call.state.control.topology().await;
+    if &*call.user.name != OWNER {
+        call.user = topology.user(&call.user.name).ok_or_else(ApiError::no_login)?.clone();
+    }
+    route.guard.check(&call.user, call.optional("vhost").and_then(|name| topology.vhost(name)))?;
+    route.upload.map_or(Ok(()), |admit| admit(call, &topology))
 }
 
 async fn run(handler: Handler, call: Arc<Call>) -> ApiResult<Reply> {

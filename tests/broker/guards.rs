@@ -1,10 +1,14 @@
 //! Requests that come close to what a check allows, and must not get past it.
 
+use std::io::{BufRead, BufReader, Write};
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use leveret::amqp::{Method, Properties, TableWriter};
 use serde_json::json;
 
 use crate::support::Broker;
-use crate::support::wire::Wire;
+use crate::support::wire::{Wire, connect};
 
 /// Publishes with one more key, in `CC` or `BCC`.
 fn publish_copy(wire: &mut Wire, exchange: &str, key: &str, header: &str, copy: &str) {
@@ -61,4 +65,22 @@ fn a_condition_that_is_neither_true_nor_false_changes_nothing() {
     }
     api.expect(404, "GET /api/queues/%2F/imported", "");
     api.expect(204, "DELETE /api/queues/%2F/q?if-empty=True&if-unused=false", "");
+}
+
+#[test]
+fn a_request_whose_user_is_deleted_before_its_body_arrives_is_refused() {
+    let broker = Broker::start(1);
+    let admin = broker.api();
+    admin.put("users/leaver", json!({ "password": "secret", "tags": "administrator" }));
+    let (mut stream, body) = (connect(broker.http()), json!({ "password": "p", "tags": "" }).to_string());
+    let login = BASE64_STANDARD.encode("leaver:secret");
+    let head = format!("Host: h\r\nAuthorization: Basic {login}\r\nContent-Length: {}", body.len());
+    write!(stream, "PUT /api/users/late HTTP/1.1\r\n{head}\r\nExpect: 100-continue\r\n\r\n").unwrap();
+    let lines = BufReader::new(stream.try_clone().unwrap()).lines().map(Result::unwrap);
+    let mut statuses = lines.filter(|line| line.starts_with("HTTP/"));
+    assert_eq!(statuses.next().unwrap(), "HTTP/1.1 100 Continue");
+    admin.expect(204, "DELETE /api/users/leaver", "");
+    stream.write_all(body.as_bytes()).unwrap();
+    assert_eq!(statuses.next().unwrap(), "HTTP/1.1 401 Unauthorized");
+    admin.expect(404, "GET /api/users/late", "");
 }
