@@ -142,3 +142,10 @@ impl Call {
         planner.plan(request)
     }
 }
+
+/// Runs long work without holding up other requests.
+pub async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> ApiResult<T> + Send + 'static,
+) -> ApiResult<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::unavailable(error.to_string()))?
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::extract::ConnectInfo;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderValue, Uri, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
@@ -111,6 +111,32 @@ fn basic_credentials(headers: &HeaderMap) -> Option<(String, Vec<u8>)> {
         BASE64_STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
     let colon = decoded.iter().position(|byte| *byte == b':')?;
     Some((str::from_utf8(&decoded[..colon]).ok()?.into(), decoded[colon + 1..].into()))
+}
+
+pub fn refuse_cross_site(headers: &HeaderMap) -> ApiResult<()> {
+    if is_cross_site(headers) {
+        return Err(ApiError::new(
+            StatusCode::FORBIDDEN,
+            "forbidden",
+            "a page of another site made this request",
+        ));
+    }
+    Ok(())
+}
+
+/// A browser sends remembered credentials with any site's form. Scripts send neither header, and a
+/// browser's GET has no `Origin`.
+fn is_cross_site(headers: &HeaderMap) -> bool {
+    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    let Some(origin) = headers.get(header::ORIGIN) else {
+        return matches!(text("sec-fetch-site"), Some("cross-site" | "same-site"));
+    };
+    let own = origin
+        .to_str()
+        .ok()
+        .and_then(|origin| origin.split_once("://"))
+        .is_some_and(|(_, host)| Some(host) == text("host"));
+    !own && text("sec-fetch-site") != Some("same-origin")
 }
 
 #[cfg(test)]

@@ -1,9 +1,13 @@
 //! RabbitMQ's management API, Prometheus metrics and the console. `routes` lists every path and who may call it.
+//!
+//! A request goes from `router`, or from `console`, through `dispatch` to its handler.
 
 mod api;
+mod body;
 mod call;
 mod console;
 mod definitions;
+mod dispatch;
 mod error;
 mod fields;
 mod figures;

@@ -1,14 +1,13 @@
-//! The changes that operators make: vhosts, users, permissions, policies and live queue arguments.
+//! The changes that operators make: vhosts, global parameters and live queue arguments.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::administer_users::topic_revocation;
 use super::arguments::{self, RULES};
-use super::decide::{check_count, check_name, check_sizes};
+use super::decide::{check_count, check_given_name, check_sizes};
 use super::{
-    Change, Defaults, ExchangeDefinition, ExchangeId, HashAlgorithm, PasswordHash, Pattern, Permission,
-    Planner, Policy, PolicyClass, QueueDefinition, QueueKind, TopicPermission, User, VhostDefinition,
-    VhostId, limits,
+    Change, Defaults, ExchangeDefinition, ExchangeId, HashAlgorithm, PasswordHash, Planner, PolicyClass,
+    QueueDefinition, QueueKind, User, VhostDefinition, VhostId, limits,
 };
 use crate::amqp::{FieldTable, Refusal, Value};
 use crate::message::QueueId;
@@ -158,167 +157,6 @@ impl Planner {
         Ok(())
     }
 
-    pub fn put_user(&mut self, user: User) -> Result<(), Refusal> {
-        check_given_name("a user's name", &user.name)?;
-        match self.topology().user(&user.name) {
-            Some(old) if **old == user => return Ok(()),
-            Some(_) => {}
-            None => check_count("users", self.topology().users().len(), limits::USERS)?,
-        }
-        self.push(Change::PutUser(Arc::new(user)));
-        Ok(())
-    }
-
-    fn find_user(&self, name: &str) -> Result<Arc<str>, Refusal> {
-        let user =
-            self.topology().user(name).ok_or_else(|| Refusal::not_found(format!("no user '{name}'")))?;
-        Ok(user.name.clone())
-    }
-
-    /// Deletes the user with all their permissions.
-    pub fn delete_user(&mut self, name: &str) -> Result<(), Refusal> {
-        let name = self.find_user(name)?;
-        for vhost in self.topology().vhosts().map(|vhost| vhost.id).collect::<Vec<_>>() {
-            self.delete_permission(vhost, &name);
-            self.delete_topic_permissions(vhost, &name, None);
-        }
-        self.push(Change::DeleteUser(name));
-        Ok(())
-    }
-
-    pub fn put_permission(
-        &mut self,
-        vhost: VhostId,
-        user: &str,
-        [configure, write, read]: [&str; 3],
-    ) -> Result<(), Refusal> {
-        let grant = Arc::new(Permission {
-            user: self.find_user(user)?,
-            vhost,
-            configure: Pattern::permission(configure)?,
-            write: Pattern::permission(write)?,
-            read: Pattern::permission(read)?,
-        });
-        if self.topology().find_vhost(vhost)?.permission(user) != Some(&grant) {
-            self.push(Change::PutPermission(grant));
-        }
-        Ok(())
-    }
-
-    /// Returns whether there was one.
-    pub fn delete_permission(&mut self, vhost: VhostId, user: &str) -> bool {
-        let found = self.topology().vhost_by_id(vhost).is_some_and(|vhost| vhost.permission(user).is_some());
-        if found {
-            self.push(Change::DeletePermission(vhost, user.into()));
-        }
-        found
-    }
-
-    pub fn put_topic_permission(
-        &mut self,
-        vhost: VhostId,
-        user: &str,
-        exchange: &str,
-        [write, read]: [&str; 2],
-    ) -> Result<(), Refusal> {
-        check_name("an exchange's name", exchange)?;
-        let vhost_name = &self.topology().find_vhost(vhost)?.name;
-        let grant = TopicPermission {
-            user: self.find_user(user)?,
-            vhost,
-            exchange: exchange.into(),
-            write: Pattern::topic_permission(write, user, vhost_name)?,
-            read: Pattern::topic_permission(read, user, vhost_name)?,
-        };
-        self.push(Change::PutTopicPermission(Arc::new(grant)));
-        Ok(())
-    }
-
-    /// Deletes the user's permission for one exchange, or for all. Returns whether there was any.
-    pub fn delete_topic_permissions(&mut self, vhost: VhostId, user: &str, exchange: Option<&str>) -> bool {
-        let grants = self.topology().vhost_by_id(vhost).and_then(|vhost| vhost.topic_permissions.get(user));
-        let changes: Vec<_> = (grants.into_iter().flat_map(|grants| grants.values()))
-            .filter(|grant| exchange.is_none_or(|name| name == &*grant.exchange))
-            .map(|grant| topic_revocation(grant))
-            .collect();
-        let found = !changes.is_empty();
-        changes.into_iter().for_each(|change| self.push(change));
-        found
-    }
-
-    /// Sets them all, then applies them to what is live in one pass per vhost.
-    pub fn put_policies(&mut self, policies: Vec<Policy>) -> Result<(), Refusal> {
-        self.atomically(|planner| {
-            let mut added = BTreeMap::<_, Vec<_>>::new();
-            for policy in policies {
-                check_given_name("a policy's name", &policy.name)?;
-                policy.check()?;
-                let vhost = planner.topology().find_vhost(policy.vhost)?;
-                match vhost.policies.get(policy.class, &policy.name) {
-                    Some(old) if **old == policy => continue,
-                    Some(_) => {}
-                    None => {
-                        check_count("policies", vhost.policies.all(policy.class).len(), limits::POLICIES)?
-                    }
-                }
-                let policy = Arc::new(policy);
-                added.entry(policy.vhost).or_default().push(policy.clone());
-                planner.push(Change::PutPolicy(policy));
-            }
-            added.into_iter().try_for_each(|(vhost, added)| planner.reapply_policies(vhost, &added))
-        })
-    }
-
-    pub fn delete_policy(&mut self, vhost: VhostId, class: PolicyClass, name: &str) -> Result<(), Refusal> {
-        if self.topology().find_vhost(vhost)?.policies.get(class, name).is_none() {
-            return Err(Refusal::not_found(self.topology().describe("no policy", vhost, name)));
-        }
-        self.push(Change::DeletePolicy(vhost, class, name.into()));
-        self.reapply_policies(vhost, &[])
-    }
-
-    /// Governs anew what one of the `added` policies matches, and what has lost its policy.
-    fn reapply_policies(&mut self, vhost: VhostId, added: &[Arc<Policy>]) -> Result<(), Refusal> {
-        let (topology, mut slow_matches_left) = (self.topology(), limits::SLOW_MATCHES);
-        let vhost = topology.find_vhost(vhost)?;
-        let is_gone = |policy: &Arc<Policy>| vhost.policies.get(policy.class, &policy.name) != Some(policy);
-        let mut is_touched = |name: &str, held: &[&Option<Arc<Policy>>]| {
-            let mut touched = held.iter().copied().flatten().any(is_gone);
-            for policy in added {
-                touched |= policy.matches_in_time(name, &mut slow_matches_left)?;
-            }
-            Ok::<_, Refusal>(touched)
-        };
-        let (mut queues, mut exchanges) = (Vec::new(), Vec::new());
-        for queue in topology.queues_in(vhost) {
-            if is_touched(&queue.name, &[&queue.policies.user, &queue.policies.operator])? {
-                queues.push(queue.clone());
-            }
-        }
-        for exchange in topology.exchanges_in(vhost) {
-            if is_touched(&exchange.name, &[&exchange.policy])? {
-                exchanges.push(exchange.definition.clone());
-            }
-        }
-        queues.sort_unstable_by_key(|queue| queue.id);
-        exchanges.sort_unstable_by_key(|exchange| exchange.id);
-        for old in queues {
-            let mut queue = QueueDefinition::clone(&old);
-            self.govern_queue(&mut queue);
-            if queue.policies != old.policies {
-                self.push(Change::PutQueue(Arc::new(queue)));
-            }
-        }
-        for old in exchanges {
-            let mut exchange = ExchangeDefinition::clone(&old);
-            self.govern_exchange(&mut exchange);
-            if exchange.policy != old.policy {
-                self.push(Change::PutExchange(Arc::new(exchange)));
-            }
-        }
-        Ok(())
-    }
-
     /// `json` is the value as JSON text.
     pub fn put_parameter(&mut self, name: &str, json: &str) -> Result<(), Refusal> {
         check_given_name("a parameter's name", name)?;
@@ -381,19 +219,4 @@ impl Planner {
         self.push(Change::PutQueue(Arc::new(queue)));
         Ok(())
     }
-}
-
-fn topic_revocation(grant: &TopicPermission) -> Change {
-    Change::DeleteTopicPermission {
-        vhost: grant.vhost,
-        user: grant.user.clone(),
-        exchange: grant.exchange.clone(),
-    }
-}
-
-fn check_given_name(what: &str, name: &str) -> Result<(), Refusal> {
-    if name.is_empty() || name.contains('\0') {
-        return Err(Refusal::precondition(format!("{what} may not be empty or hold a NUL")));
-    }
-    check_name(what, name)
 }

@@ -287,6 +287,13 @@ pub(super) fn check_name(what: &str, name: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
+pub(super) fn check_given_name(what: &str, name: &str) -> Result<(), Refusal> {
+    if name.is_empty() || name.contains('\0') {
+        return Err(Refusal::precondition(format!("{what} may not be empty or hold a NUL")));
+    }
+    check_name(what, name)
+}
+
 pub(super) fn check_sizes(what: &str, name: &str, arguments: &FieldTable) -> Result<(), Refusal> {
     if arguments.as_table().as_bytes().len() > limits::ARGUMENT_BYTES {
         return Err(Refusal::precondition(format!(

@@ -5,6 +5,8 @@
 
 mod access;
 mod administer;
+mod administer_policies;
+mod administer_users;
 mod arguments;
 mod change;
 mod decide;

@@ -9,11 +9,11 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{exchanges, queues};
-use crate::admin::call::{Call, DONE, Reply};
+use crate::admin::body::BODY_BYTES;
+use crate::admin::call::{Call, DONE, Reply, off_thread};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::fields::{Fields, key_missing, without_mark};
 use crate::admin::json::{merged, table_to_json, without_nulls};
-use crate::admin::router::{BODY_BYTES, off_thread};
 use crate::admin::session::Session;
 use crate::amqp::{Method, Properties, Refusal};
 use crate::message::QueueId;

@@ -31,9 +31,9 @@ use self::page::Page;
 pub use self::sessions::Sessions;
 use self::sessions::Visitor;
 use super::State;
+use super::body::{BODY_BYTES, read_body};
 use super::error::{ApiError, ApiResult};
-use super::login::{self, Guard};
-use super::router::{BODY_BYTES, read_body, refuse_cross_site};
+use super::login::{self, Guard, refuse_cross_site};
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                       connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";

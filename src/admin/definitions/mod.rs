@@ -15,10 +15,9 @@ use serde_json::json;
 
 pub use self::export::export as export_definitions;
 pub use self::import::ImportOptions;
-use super::call::{Call, DONE, Reply};
+use super::call::{Call, DONE, Reply, off_thread};
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use super::router::off_thread;
 use crate::amqp::Refusal;
 use crate::topology::Planner;
 

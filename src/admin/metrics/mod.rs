@@ -13,10 +13,9 @@ use self::objects::{CHANNELS, CONNECTIONS, Metric, QUEUES};
 use self::text::Text;
 use super::api::connections::ConnectionRow;
 use super::api::queues::QueueRow;
-use super::call::{Call, Reply};
+use super::call::{Call, Reply, off_thread};
 use super::error::ApiResult;
 use super::listing::Row;
-use super::router::off_thread;
 
 fn reply(text: Text) -> ApiResult<Reply> {
     Ok(Reply::Raw(

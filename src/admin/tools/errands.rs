@@ -10,11 +10,10 @@ use tokio::sync::oneshot;
 
 use super::strictly;
 use crate::admin::api::messages::{payload_to_json, properties_to_json};
-use crate::admin::call::{Call, Reply};
+use crate::admin::call::{Call, Reply, off_thread};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::fields::Fields;
 use crate::admin::json::merged;
-use crate::admin::router::off_thread;
 use crate::admin::shards::PATIENCE;
 use crate::amqp::{Properties, Refusal, ReplyCode};
 use crate::message::{QueueId, View};
