@@ -12,9 +12,8 @@ use tokio::sync::{Mutex, MutexGuard};
 use super::error::{ApiError, ApiResult};
 use super::figures::{Counts, FIGURES, LEVELS, Rates, Reading, counts_of, counts_of_rest};
 use super::shards::{PATIENCE, Shards};
-use crate::client::ClientCounters;
 use crate::control::Handle;
-use crate::engine::{Engine, Report};
+use crate::engine::{Engine, Report, ShardTotals};
 use crate::message::QueueId;
 use crate::shard::thread_cpu_time;
 use crate::topology::{Topology, VhostId};
@@ -41,19 +40,7 @@ pub struct Statistics {
     /// When deleted vhosts were last looked for.
     access_version: u64,
     /// By shard.
-    pub shards: Vec<ShardStatistics>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct ShardStatistics {
-    pub clients: ClientCounters,
-    pub connections: u64,
-    pub channels: u64,
-    pub queues: u64,
-    pub queues_deleted: u64,
-    pub syncs: u64,
-    pub sync_time: Duration,
-    pub cpu_time: Duration,
+    pub shards: Vec<ShardTotals>,
 }
 
 impl Statistics {
@@ -73,7 +60,7 @@ impl Statistics {
         self.reading(Subject::Broker)
     }
 
-    pub fn total(&self, of: impl Fn(&ShardStatistics) -> u64) -> u64 {
+    pub fn total(&self, of: impl Fn(&ShardTotals) -> u64) -> u64 {
         self.shards.iter().map(of).sum()
     }
 
@@ -112,20 +99,12 @@ impl Statistics {
             let counts = counts_of(queue.kind, &depth, &counters);
             self.set(Subject::Queue(queue.id), counts, &[Subject::Vhost(queue.vhost), Subject::Broker]);
         }
-        let Report {
-            clients, connections, channels, queues, queues_deleted, syncs, sync_time, cpu_time, ..
-        } = report;
-        self.set(Subject::Rest(shard), counts_of_rest(&report.retired, &clients), &[Subject::Broker]);
-        self.shards[usize::from(shard)] = ShardStatistics {
-            clients,
-            connections,
-            channels,
-            queues,
-            queues_deleted,
-            syncs,
-            sync_time,
-            cpu_time,
-        };
+        self.set(
+            Subject::Rest(shard),
+            counts_of_rest(&report.retired, &report.totals.clients),
+            &[Subject::Broker],
+        );
+        self.shards[usize::from(shard)] = report.totals;
     }
 
     fn forget(&mut self, subject: Subject) {
@@ -185,14 +164,15 @@ impl Ledger {
 
 async fn refresh(statistics: Arc<Mutex<Statistics>>, shards: Shards) -> Option<()> {
     let mut statistics = statistics.lock().await;
-    statistics.shards.resize(shards.count().into(), ShardStatistics::default());
+    statistics.shards.resize(shards.count().into(), ShardTotals::default());
     for shard in 0..shards.count() {
         // Queues that change from now on can wait for the next reader.
         let mut left = usize::MAX;
         while left > 0 {
-            let question = |engine: &mut Engine| Report {
-                cpu_time: thread_cpu_time(),
-                ..engine.report(QUEUES_PER_QUESTION)
+            let question = |engine: &mut Engine| {
+                let mut report = engine.report(QUEUES_PER_QUESTION);
+                report.totals.cpu_time = thread_cpu_time();
+                report
             };
             let report = shards.ask_patiently(shard, question).await?;
             left = left.saturating_sub(QUEUES_PER_QUESTION).min(report.unreported);
@@ -221,7 +201,7 @@ mod tests {
 
     #[test]
     fn rates_cover_a_whole_period_and_totals_outlive_their_queue() {
-        let mut statistics = Statistics { shards: vec![ShardStatistics::default()], ..Statistics::default() };
+        let mut statistics = Statistics { shards: vec![ShardTotals::default()], ..Statistics::default() };
         let (queue, vhost) = (QueueId::default(), VhostId::default());
         statistics.record(0, changed(50, 50));
         statistics.end_period(RATE_PERIOD);

@@ -20,7 +20,7 @@ use self::alarm_clock::Sleeper;
 use self::clients::Client;
 pub use self::envelope::{Envelope, Notice, ReplyTo};
 use self::queues::Hosted;
-pub use self::report::Report;
+pub use self::report::{Report, ShardTotals};
 pub use crate::client::Peer;
 use crate::client::{Alarm, Settings};
 use crate::message::{ConnectionId, Now, QueueId};
@@ -152,9 +152,7 @@ impl Engine {
             }
         }
         self.work_dirty();
-        if access_version != self.shared.topology.access_version()
-            || changes.iter().any(|change| matches!(change, Change::DeleteVhost(_)))
-        {
+        if access_version != self.shared.topology.access_version() {
             self.stir_all(|connection, context| connection.review_access(context));
         }
     }

@@ -19,6 +19,11 @@ pub struct Report {
     pub deleted: Vec<(QueueId, VhostId)>,
     /// The counters of all deleted queues.
     pub retired: Counters,
+    pub totals: ShardTotals,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct ShardTotals {
     /// Of open and closed connections together.
     pub clients: ClientCounters,
     pub connections: u64,
@@ -29,6 +34,21 @@ pub struct Report {
     pub sync_time: Duration,
     /// Of the shard's thread. The engine leaves it for its caller to fill in.
     pub cpu_time: Duration,
+}
+
+impl ShardTotals {
+    pub fn connections_closed(&self) -> u64 {
+        self.clients.connections_opened - self.connections
+    }
+
+    pub fn channels_closed(&self) -> u64 {
+        self.clients.channels_opened - self.channels
+    }
+
+    /// Those recovered at the start too.
+    pub fn queues_created(&self) -> u64 {
+        self.queues + self.queues_deleted
+    }
 }
 
 #[derive(Default)]
@@ -65,18 +85,20 @@ impl Engine {
             unreported: news.changed.len(),
             deleted: std::mem::take(&mut news.deleted),
             retired: news.retired,
-            clients: news.closed_clients,
-            queues: self.queues.len() as u64,
-            queues_deleted: news.queues_deleted,
-            syncs: self.shared.store.sync_count(),
-            sync_time: self.shared.store.sync_time(),
-            ..Report::default()
+            totals: ShardTotals {
+                clients: news.closed_clients,
+                queues: self.queues.len() as u64,
+                queues_deleted: news.queues_deleted,
+                syncs: self.shared.store.sync_count(),
+                sync_time: self.shared.store.sync_time(),
+                ..ShardTotals::default()
+            },
         };
         for connection in self.connections() {
-            report.clients += connection.counters();
+            report.totals.clients += connection.counters();
             if let Some(channels) = connection.open_channels() {
-                report.connections += 1;
-                report.channels += channels as u64;
+                report.totals.connections += 1;
+                report.totals.channels += channels as u64;
             }
         }
         report

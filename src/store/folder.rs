@@ -92,10 +92,6 @@ impl DataFolder {
         }
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     pub fn topology_path(&self) -> PathBuf {
         self.path.join("topology.redb")
     }

@@ -47,10 +47,10 @@ fn contexts(about: &About) -> Value {
 fn churn(statistics: &Statistics) -> Value {
     json!({
         "connection_created": statistics.total(|shard| shard.clients.connections_opened),
-        "connection_closed": statistics.total(|shard| shard.clients.connections_opened - shard.connections),
+        "connection_closed": statistics.total(|shard| shard.connections_closed()),
         "channel_created": statistics.total(|shard| shard.clients.channels_opened),
-        "channel_closed": statistics.total(|shard| shard.clients.channels_opened - shard.channels),
-        "queue_created": statistics.total(|shard| shard.queues + shard.queues_deleted),
+        "channel_closed": statistics.total(|shard| shard.channels_closed()),
+        "queue_created": statistics.total(|shard| shard.queues_created()),
         "queue_deleted": statistics.total(|shard| shard.queues_deleted),
     })
 }

@@ -7,7 +7,7 @@ use askama::Template;
 use super::facts::short;
 use super::history::{Sample, WINDOW};
 use crate::admin::figures::Figure;
-use crate::admin::statistics::ShardStatistics;
+use crate::engine::ShardTotals;
 
 /// Of the SVG's own grid.
 const WIDTH: f64 = 1000.0;
@@ -79,7 +79,7 @@ impl Chart {
     }
 
     pub fn of_shards(samples: &[Sample]) -> Vec<Self> {
-        let each = |measure: fn(&ShardStatistics, &ShardStatistics, Duration) -> f64| -> Vec<Measure> {
+        let each = |measure: fn(&ShardTotals, &ShardTotals, Duration) -> f64| -> Vec<Measure> {
             let line = |shard: usize| -> Measure {
                 let of = move |before: &Sample, after: &Sample| {
                     measure(&before.shards[shard], &after.shards[shard], after.at - before.at)
@@ -165,7 +165,7 @@ mod tests {
         let start = Instant::now();
         let sample = |second, cpu_ms, syncs, sync_ms| {
             let [cpu_time, sync_time] = [cpu_ms, sync_ms].map(Duration::from_millis);
-            let shard = ShardStatistics { cpu_time, syncs, sync_time, ..ShardStatistics::default() };
+            let shard = ShardTotals { cpu_time, syncs, sync_time, ..ShardTotals::default() };
             Sample {
                 at: start + Duration::from_secs(second),
                 reading: Default::default(),

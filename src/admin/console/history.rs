@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use crate::admin::figures::Reading;
-use crate::admin::statistics::{RATE_PERIOD, ShardStatistics, Statistics};
+use crate::admin::statistics::{RATE_PERIOD, Statistics};
+use crate::engine::ShardTotals;
 use crate::message::QueueId;
 
 pub const WINDOW: Duration = Duration::from_secs(600);
@@ -28,7 +29,7 @@ pub enum Subject {
 pub struct Sample {
     pub at: Instant,
     pub reading: Reading,
-    pub shards: Arc<[ShardStatistics]>,
+    pub shards: Arc<[ShardTotals]>,
 }
 
 #[derive(Default)]

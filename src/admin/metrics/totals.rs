@@ -3,8 +3,9 @@
 use super::text::Text;
 use crate::admin::api::overview::file_descriptors;
 use crate::admin::figures::Figure;
-use crate::admin::statistics::{ShardStatistics, Statistics};
+use crate::admin::statistics::Statistics;
 use crate::admin::{NODE, RABBITMQ_VERSION, State, VERSION};
+use crate::engine::ShardTotals;
 use crate::queue::Loss;
 use crate::topology::Topology;
 
@@ -25,17 +26,17 @@ pub fn identity(text: &mut Text, topology: &Topology, endpoint: &str) {
 #[rustfmt::skip]
 pub fn node(text: &mut Text, state: &State, statistics: &Statistics, topology: &Topology) {
     let (readings, (open_files, max_files)) = (state.control.readings(), file_descriptors());
-    let total = |of: fn(&ShardStatistics) -> u64| statistics.total(of);
+    let total = |of: fn(&ShardTotals) -> u64| statistics.total(of);
     let metrics = [
         ("connections", "Open connections", total(|shard| shard.connections)),
         ("channels", "Open channels", total(|shard| shard.channels)),
         ("consumers", "Consumers", statistics.broker().count(Figure::Consumers)),
         ("queues", "Queues", topology.vhosts().map(|vhost| vhost.queue_count() as u64).sum()),
         ("connections_opened_total", "Connections opened", total(|shard| shard.clients.connections_opened)),
-        ("connections_closed_total", "Connections closed", total(|shard| shard.clients.connections_opened - shard.connections)),
+        ("connections_closed_total", "Connections closed", total(|shard| shard.connections_closed())),
         ("channels_opened_total", "Channels opened", total(|shard| shard.clients.channels_opened)),
-        ("channels_closed_total", "Channels closed", total(|shard| shard.clients.channels_opened - shard.channels)),
-        ("queues_created_total", "Queues created or recovered", total(|shard| shard.queues + shard.queues_deleted)),
+        ("channels_closed_total", "Channels closed", total(|shard| shard.channels_closed())),
+        ("queues_created_total", "Queues created or recovered", total(|shard| shard.queues_created())),
         ("queues_deleted_total", "Queues deleted", total(|shard| shard.queues_deleted)),
         ("process_open_fds", "Open files and sockets", open_files),
         ("process_max_fds", "The limit of open files and sockets", max_files),
@@ -98,7 +99,7 @@ pub fn own(text: &mut Text, statistics: &Statistics) {
     }
     text.family("leveret_", "messages_dropped_total", "Messages that reached no consumer and no other queue");
     Loss::ALL.into_iter().for_each(|reason| text.sample(&[("reason", reason.name())], broker.dropped(reason)));
-    type Of = fn(&ShardStatistics) -> u64;
+    type Of = fn(&ShardTotals) -> u64;
     let by_shard: [(_, _, Of); 4] = [
         ("shard_connections", "Open connections", |shard| shard.connections),
         ("shard_queues", "Queues", |shard| shard.queues),
