@@ -143,6 +143,19 @@ impl<'a> ContentHeader<'a> {
 /// Writes a content header and the body, cut into frames of at most `frame_max` bytes.
 #[inline(always)]
 pub fn write_content(out: &mut Vec<u8>, channel: u16, properties: &[u8], body: &[u8], frame_max: u32) {
+    write_content_with(out, channel, properties, body, frame_max, Vec::extend_from_slice);
+}
+
+/// As [`write_content`], for a caller that has its own way to put the parts of the body in their places.
+#[inline(always)]
+pub fn write_content_with(
+    out: &mut Vec<u8>,
+    channel: u16,
+    properties: &[u8],
+    body: &[u8],
+    frame_max: u32,
+    mut put_payload: impl FnMut(&mut Vec<u8>, &[u8]),
+) {
     let mut start = frame_start::<19>(FrameKind::Header, channel, 12 + properties.len());
     start[7..9].copy_from_slice(&BASIC_CLASS.to_be_bytes());
     start[11..].copy_from_slice(&(body.len() as u64).to_be_bytes());
@@ -150,7 +163,7 @@ pub fn write_content(out: &mut Vec<u8>, channel: u16, properties: &[u8], body: &
     out.extend_from_slice(properties);
     out.push(FRAME_END);
     for payload in body.chunks(frame_max.max(FRAME_MIN_SIZE) as usize - FRAME_OVERHEAD) {
-        Frame { kind: FrameKind::Body, channel, payload }.encode(out);
+        Frame { kind: FrameKind::Body, channel, payload }.encode_with(out, &mut put_payload);
     }
 }
 

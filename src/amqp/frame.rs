@@ -61,9 +61,37 @@ impl<'a> Frame<'a> {
 
     #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
+        self.encode_with(out, Vec::extend_from_slice);
+    }
+
+    #[inline(always)]
+    pub(super) fn encode_with(&self, out: &mut Vec<u8>, put_payload: impl FnOnce(&mut Vec<u8>, &[u8])) {
         out.extend_from_slice(&frame_start::<7>(self.kind, self.channel, self.payload.len()));
-        out.extend_from_slice(self.payload);
+        put_payload(out, self.payload);
         out.push(FRAME_END);
+    }
+}
+
+/// The first seven bytes of a body frame whose payload has yet to come.
+#[derive(Clone, Copy)]
+pub struct BodyStart {
+    pub channel: u16,
+    pub payload_size: usize,
+}
+
+impl BodyStart {
+    pub const BYTES: usize = 7;
+
+    /// `None` if the bytes are anything else, or more.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let &[kind, c0, c1, s0, s1, s2, s3] = bytes else { return None };
+        let payload_size = u32::from_be_bytes([s0, s1, s2, s3]) as usize;
+        (kind == FrameKind::Body as u8)
+            .then_some(Self { channel: u16::from_be_bytes([c0, c1]), payload_size })
+    }
+
+    pub fn to_bytes(self) -> [u8; Self::BYTES] {
+        frame_start(FrameKind::Body, self.channel, self.payload_size)
     }
 }
 

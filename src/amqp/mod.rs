@@ -16,11 +16,13 @@ mod value;
 mod wire;
 
 pub use content::{
-    Ack, ContentHeader, Deliver, GetOk, Publish, write_ack, write_content, write_deliver, write_get_ok,
-    write_return,
+    Ack, ContentHeader, Deliver, GetOk, Publish, write_ack, write_content, write_content_with, write_deliver,
+    write_get_ok, write_return,
 };
 pub use field_table::FieldTable;
-pub use frame::{FRAME_MIN_SIZE, FRAME_OVERHEAD, Frame, FrameKind, PROTOCOL_HEADER, write_heartbeat};
+pub use frame::{
+    BodyStart, FRAME_MIN_SIZE, FRAME_OVERHEAD, Frame, FrameKind, PROTOCOL_HEADER, write_heartbeat,
+};
 pub use method::{Method, MethodId};
 pub use properties::Properties;
 pub use refusal::{Malformed, Refusal, ReplyCode};

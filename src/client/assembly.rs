@@ -7,6 +7,9 @@ use super::session::Session;
 use crate::amqp::{ContentHeader, Frame, FrameKind, MethodId, Properties, Publish, Refusal, ReplyCode};
 use crate::message::{Message, View, write_message};
 
+/// Growing copies the message, so it grows in few steps.
+const ROOM_FACTOR: usize = 16;
+
 /// A message whose frames did not all come in one read.
 pub(super) struct Assembly {
     /// Its flat form so far.
@@ -14,6 +17,25 @@ pub(super) struct Assembly {
     mandatory: bool,
     /// The body bytes still to come; `None` before the content header.
     missing: Option<usize>,
+}
+
+impl Assembly {
+    fn add_body(
+        &mut self,
+        part: &[u8],
+        missing: usize,
+        session: &mut Session,
+        context: &Context,
+    ) -> Result<(), Refusal> {
+        session.buffer(part.len(), context)?;
+        // Room follows the bytes that came, not the size that was claimed, and ends exactly full.
+        if self.flat.capacity() - self.flat.len() < part.len() {
+            self.flat.reserve_exact(missing.min(ROOM_FACTOR * (self.flat.len() + part.len())));
+        }
+        self.flat.extend_from_slice(part);
+        self.missing = Some(missing - part.len());
+        Ok(())
+    }
 }
 
 /// The properties and body, if both are whole at the start of `rest`, as they nearly always are.
@@ -97,14 +119,7 @@ impl Channel {
             }
             (None, _) => return unexpected("content header for class 60", "non content header"),
             (Some(missing), FrameKind::Body) if frame.payload.len() <= missing => {
-                let (flat, length) = (&mut assembly.flat, frame.payload.len());
-                session.buffer(length, context)?;
-                // Room follows the bytes that came, not the size that was claimed, and ends exactly full.
-                if flat.capacity() - flat.len() < length {
-                    flat.reserve_exact(missing.min(8 * (flat.len() + length)));
-                }
-                flat.extend_from_slice(frame.payload);
-                assembly.missing = Some(missing - length);
+                assembly.add_body(frame.payload, missing, session, context)?;
             }
             (Some(_), FrameKind::Body) => {
                 return Err(Refusal::new(ReplyCode::FrameError, "the body is larger than its header says"));
@@ -117,6 +132,20 @@ impl Channel {
         session.buffered_bytes -= assembly.flat.len();
         let whole = Message::from_flat(assembly.flat);
         self.publish(whole.view(), Some(&whole), assembly.mandatory, session, context)
+    }
+
+    /// Takes the first part of a body frame of this size. False if the frame has to come whole.
+    pub fn assemble_early(
+        &mut self,
+        part: &[u8],
+        size: usize,
+        session: &mut Session,
+        context: &Context,
+    ) -> bool {
+        let is_next = !self.is_busy() && self.deferred.is_empty();
+        let Some(assembly) = self.assembly.as_mut().filter(|_| is_next) else { return false };
+        let missing = assembly.missing.filter(|&missing| size <= missing);
+        missing.is_some_and(|missing| assembly.add_body(part, missing, session, context).is_ok())
     }
 
     pub fn abandon_assembly(&mut self, session: &mut Session) {

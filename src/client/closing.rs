@@ -139,7 +139,7 @@ impl Connection {
 
     /// Whether to close the socket.
     pub fn is_finished(&self) -> bool {
-        matches!(self.phase, Phase::Done) && self.output().is_empty()
+        matches!(self.phase, Phase::Done) && self.output().pending_bytes() == 0
     }
 }
 

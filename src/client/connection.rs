@@ -157,8 +157,8 @@ impl Connection {
         !self.is_stalled && !self.is_disconnected
     }
 
-    pub fn output(&self) -> &[u8] {
-        self.session.output.pending()
+    pub fn output(&self) -> &Output {
+        &self.session.output
     }
 
     /// True if something waited for room in the output, and needs [`resume`](Self::resume).
@@ -250,7 +250,11 @@ impl Connection {
 
     fn return_credit(&mut self, context: &mut Context) {
         if !self.session.muted {
-            self.session.flow.return_credit(self.session.address(), self.output().len(), context.post);
+            self.session.flow.return_credit(
+                self.session.address(),
+                self.output().pending_bytes(),
+                context.post,
+            );
         }
     }
 

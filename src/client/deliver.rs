@@ -2,14 +2,19 @@
 
 use std::cell::RefCell;
 
+use bytes::Bytes;
+
 use super::Context;
 use super::channel::Channel;
 use super::held::Held;
 use super::session::Session;
 use crate::amqp::{self, Properties, TableWriter, Value};
-use crate::message::{Flags, View};
+use crate::message::{Flags, Parcel, View};
 use crate::queue::{Delivery, SourceSlot, Verdict};
 use crate::topology::QueueKind;
+
+/// From this size on, a body is sent from where it lies, and many consumers share one copy.
+const SHARED_BYTES: usize = 12 * 1024;
 
 /// A header that the broker adds as it delivers.
 type Added = (&'static str, u64);
@@ -26,12 +31,13 @@ impl Channel {
         &mut self,
         slot: SourceSlot,
         delivery: &Delivery,
-        view: &View,
+        parcel: &Parcel,
         remaining: Option<u32>,
         session: &mut Session,
         context: &mut Context,
     ) {
         let &Delivery { position, returns, lane, durable, redelivered, .. } = delivery;
+        let view = &parcel.view(delivery.message);
         let (number, reachable) = (self.id.number, self.is_open() && !session.muted);
         let source = &mut self.sources[slot as usize];
         self.last_tag += 1;
@@ -77,18 +83,26 @@ impl Channel {
         session.counters.delivered[usize::from(remaining.is_some())][usize::from(source.no_ack)] += 1;
         self.counters.delivered += 1;
         self.counters.redelivered += u64::from(redelivered);
-        self.write_content(view, added, session);
+        let block = if view.body.len() >= SHARED_BYTES { parcel.heap_block(delivery.message) } else { None };
+        self.write_content(view, added, block, session);
     }
 
+    /// `block` holds the message, if that may be kept until it is sent.
     #[inline(always)]
-    pub fn write_content(&self, view: &View, added: Option<Added>, session: &mut Session) {
-        let (out, frame_max) = (session.output.buffer(), session.frame_max);
+    pub fn write_content(
+        &self,
+        view: &View,
+        added: Option<Added>,
+        block: Option<&Bytes>,
+        session: &mut Session,
+    ) {
+        let (output, frame_max) = (&mut session.output, session.frame_max);
         if added.is_none() && !view.flags.contains(Flags::BLIND_COPIES) {
-            amqp::write_content(out, self.id.number, view.properties, view.body, frame_max);
+            output.write_content(self.id.number, view.properties, view.body, frame_max, block);
         } else {
             REWRITTEN.with_borrow_mut(|scratch| {
                 let properties = rewrite(view.properties, added, scratch);
-                amqp::write_content(out, self.id.number, properties, view.body, frame_max);
+                output.write_content(self.id.number, properties, view.body, frame_max, block);
             });
         }
     }

@@ -25,7 +25,7 @@ impl Channel {
         let mut handled = Ok(());
         match *event {
             Event::Deliver { source, ref delivery } => {
-                self.deliver(source, delivery, &parcel.view(delivery.message), None, session, context);
+                self.deliver(source, delivery, parcel, None, session, context);
             }
             Event::Reply { serial, message } => self.deliver_reply(serial, &parcel.view(message), session),
             Event::Confirmed { first, count, accepted } => {
@@ -99,14 +99,7 @@ impl Channel {
             (Waiting::Get { source, .. }, answer) => {
                 match *answer {
                     Answer::Got { ref delivery, remaining } => {
-                        self.deliver(
-                            source,
-                            delivery,
-                            &parcel.view(delivery.message),
-                            Some(remaining),
-                            session,
-                            context,
-                        );
+                        self.deliver(source, delivery, parcel, Some(remaining), session, context);
                     }
                     _ => self.send(Method::BasicGetEmpty, session),
                 }

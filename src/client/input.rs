@@ -6,7 +6,9 @@ use super::Context;
 use super::channel::{Channel, decode};
 use super::connection::{Connection, Phase};
 use super::session::{Fault, Handled};
-use crate::amqp::{FRAME_OVERHEAD, Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
+use crate::amqp::{
+    BodyStart, FRAME_OVERHEAD, Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode,
+};
 use crate::message::ConnectionId;
 use crate::queue::ChannelId;
 
@@ -17,6 +19,7 @@ impl Connection {
         self.received_bytes += bytes.len() as u64;
         // Only the frame that the last read cut is copied. The rest is parsed where it lies.
         while !self.input.is_empty() && !self.is_stalled && !bytes.is_empty() {
+            bytes = self.pass_on_body(bytes, context);
             let (first, rest) = bytes.split_at(self.missing_bytes().min(bytes.len()));
             self.input.extend_from_slice(first);
             self.parse_kept(context);
@@ -24,9 +27,36 @@ impl Connection {
         }
         if self.input.is_empty() {
             bytes = &bytes[self.parse(bytes, context)..];
+            if let Some((start, payload)) = bytes.split_at_checked(BodyStart::BYTES) {
+                self.input.extend_from_slice(start);
+                bytes = self.pass_on_body(payload, context);
+            }
         }
         self.input.extend_from_slice(bytes);
         self.flush(context);
+    }
+
+    /// If the start of a body frame is kept, hands the payload at hand to its message, and keeps the start of a
+    /// shorter frame. The last byte stays, so that no message is whole before its frame has ended well.
+    fn pass_on_body<'a>(&mut self, bytes: &'a [u8], context: &mut Context) -> &'a [u8] {
+        let is_flowing = matches!(self.phase, Phase::Running)
+            && !self.is_stalled
+            && self.session.has_room()
+            && context.alarm.cause.is_none();
+        let Some(start) = BodyStart::parse(&self.input[self.parsed..]).filter(|_| is_flowing) else {
+            return bytes;
+        };
+        let is_allowed = start.payload_size <= self.session.frame_max as usize;
+        let Some(channel) = self.channels.get_mut(&start.channel).filter(|_| is_allowed) else {
+            return bytes;
+        };
+        let (part, rest) = bytes.split_at(bytes.len().min(start.payload_size.saturating_sub(1)));
+        if !channel.assemble_early(part, start.payload_size, &mut self.session, context) {
+            return bytes;
+        }
+        let shorter = BodyStart { payload_size: start.payload_size - part.len(), ..start };
+        self.input[self.parsed..].copy_from_slice(&shorter.to_bytes());
+        rest
     }
 
     /// How much more the kept input needs before it can be looked at again.

@@ -88,7 +88,7 @@ impl Connection {
 
     fn beat(&mut self, context: &mut Context) {
         // A client that the broker holds back cannot be heard. One that leaves its replies unread is to blame.
-        let is_held_back = self.is_stalled && !self.session.flow.is_overrun(self.output().len());
+        let is_held_back = self.is_stalled && !self.session.flow.is_overrun(self.output().pending_bytes());
         let is_silent = self.pulse.received_bytes == self.received_bytes && !is_held_back;
         let is_reading = self.is_stalled && self.pulse.sent_bytes != self.sent_bytes;
         let silent_halves = if is_silent && !is_reading { self.pulse.silent_halves + 1 } else { 0 };
@@ -97,9 +97,9 @@ impl Connection {
             return self.give_up(context);
         }
         let mut sent_bytes = self.sent_bytes;
-        if self.pulse.sent_bytes >= sent_bytes && self.output().is_empty() {
+        if self.pulse.sent_bytes >= sent_bytes && self.output().pending_bytes() == 0 {
             amqp::write_heartbeat(self.session.output.buffer());
-            sent_bytes += self.output().len() as u64;
+            sent_bytes += self.output().pending_bytes() as u64;
         }
         self.pulse = Pulse { received_bytes: self.received_bytes, sent_bytes, silent_halves, ..self.pulse };
         self.schedule_pulse(context.now);

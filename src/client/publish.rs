@@ -170,7 +170,7 @@ impl Channel {
             view.exchange,
             view.key,
         );
-        self.write_content(view, None, session);
+        self.write_content(view, None, None, session);
     }
 
     /// Tells the client of the publishes whose outcome is known.

@@ -110,12 +110,12 @@ impl Channel {
 
     pub fn deliver_reply(&mut self, serial: u32, view: &View, session: &mut Session) {
         let deliverable =
-            self.awaits_replies(serial) && !session.muted && session.output.pending().len() < UNREAD_BYTES;
+            self.awaits_replies(serial) && !session.muted && session.output.pending_bytes() < UNREAD_BYTES;
         let Some(consumer) = self.reply_consumer.as_ref().filter(|_| deliverable) else { return };
         self.last_tag += 1;
         self.counters.delivered += 1;
         let (out, tag) = (session.output.buffer(), consumer.tag.as_bytes());
         amqp::write_deliver(out, self.id.number, tag, self.last_tag, false, view.exchange, view.key);
-        self.write_content(view, None, session);
+        self.write_content(view, None, None, session);
     }
 }

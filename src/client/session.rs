@@ -87,7 +87,7 @@ impl Session {
     /// Whether the client leaves so many replies unread that it may cause no more.
     #[inline]
     pub fn is_overrun(&self) -> bool {
-        self.flow.is_overrun(self.output.pending().len())
+        self.flow.is_overrun(self.output.pending_bytes())
     }
 
     /// Whether another frame may be taken from the client.

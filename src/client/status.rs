@@ -118,7 +118,7 @@ impl Connection {
             connected_at_ms: self.connected_at_ms,
             received_bytes: self.received_bytes,
             sent_bytes: self.sent_bytes,
-            pending_bytes: self.output().len(),
+            pending_bytes: self.output().pending_bytes(),
         })
     }
 

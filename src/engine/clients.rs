@@ -178,9 +178,9 @@ impl Engine {
             };
             client.is_touched = false;
             let Some(sink) = &mut client.sink else { return Some(id) };
-            let count = client.connection.output().len();
+            let count = client.connection.output().pending_bytes();
             if count > 0 {
-                sink(client.connection.output());
+                client.connection.output().parts().for_each(sink);
                 self.sent(id, count);
             }
             let client = &mut self.clients[id.slot as usize];
@@ -191,8 +191,9 @@ impl Engine {
         }
     }
 
-    pub fn output(&self, id: ConnectionId) -> &[u8] {
-        self.client(id).map_or(&[], |client| client.connection.output())
+    /// What is to be sent, in parts.
+    pub fn output(&self, id: ConnectionId) -> impl Iterator<Item = &[u8]> {
+        self.client(id).into_iter().flat_map(|client| client.connection.output().parts())
     }
 
     pub fn sent(&mut self, id: ConnectionId, count: usize) {

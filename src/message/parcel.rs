@@ -112,6 +112,12 @@ impl Parcel {
         View::of(&self.0[enclosed.block as usize].0[enclosed.offset as usize..][..enclosed.length as usize])
     }
 
+    /// The block that holds the message, unless keeping it would keep a file mapped.
+    pub fn heap_block(&self, enclosed: Enclosed) -> Option<&Bytes> {
+        let (bytes, heap) = &self.0[enclosed.block as usize];
+        (*heap > 0).then_some(bytes)
+    }
+
     /// For a reader that keeps messages.
     pub fn unpack(self) -> Unpacked {
         Unpacked(self.0.into_iter().map(|(bytes, heap)| Block::charged(bytes, heap)).collect())

@@ -219,7 +219,7 @@ impl Sockets {
         let socket = &mut self.sockets[key as usize];
         let id = match socket.stage {
             Stage::Open(id) => id,
-            Stage::Handshake(_) => return socket.stream.write(&[]).map(drop),
+            Stage::Handshake(_) => return socket.stream.flush(),
             Stage::Lingering => return socket.stream.shut_down(),
         };
         let sent = socket.stream.write(engine.output(id))?;

@@ -1,10 +1,12 @@
 //! One client's byte stream, plain or TLS. Nothing here waits: the poller reports when to try again.
 
-use std::io::{self, BufRead, ErrorKind, Read, Write};
+use std::io::{self, BufRead, ErrorKind, IoSlice, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 
 use rustls::ServerConnection;
+use smallvec::SmallVec;
 
+const PARTS_PER_CALL: usize = 128;
 /// The most that one read hands to the engine.
 pub const READ_BYTES: usize = 256 * 1024;
 /// A read can complete a TLS record that began in the one before.
@@ -85,18 +87,41 @@ impl Stream {
         }
     }
 
-    /// Sends what the kernel will take, and says how much of `bytes` that was.
-    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    /// Sends what the kernel will take, and says how many bytes of `parts` that was.
+    pub fn write<'a>(&mut self, mut parts: impl Iterator<Item = &'a [u8]>) -> io::Result<usize> {
         let mut taken = 0;
         while !self.blocked {
-            let result = match &mut self.tls {
-                Some(session) if session.wants_write() => session.write_tls(&mut self.tcp).map(|_| 0),
-                _ if taken == bytes.len() => break,
-                Some(session) => session.writer().write(&bytes[taken..]),
-                None => self.tcp.write(&bytes[taken..]),
+            let mut slices: SmallVec<[_; 8]> =
+                parts.by_ref().take(PARTS_PER_CALL).map(IoSlice::new).collect();
+            taken += self.write_slices(&mut slices)?;
+            if slices.len() < PARTS_PER_CALL {
+                break;
+            }
+        }
+        Ok(taken)
+    }
+
+    /// Sends what TLS has to say.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.write_slices(&mut []).map(drop)
+    }
+
+    fn write_slices(&mut self, mut slices: &mut [IoSlice]) -> io::Result<usize> {
+        let mut taken = 0;
+        while !self.blocked {
+            let result = match (&mut self.tls, &*slices) {
+                (Some(session), _) if session.wants_write() => session.write_tls(&mut self.tcp).map(|_| 0),
+                (_, []) => break,
+                (Some(session), slices) => session.writer().write_vectored(slices),
+                // `send` is a shorter way into the kernel than `writev`.
+                (None, [only]) => self.tcp.write(only),
+                (None, slices) => self.tcp.write_vectored(slices),
             };
             match result {
-                Ok(length) => taken += length,
+                Ok(length) => {
+                    taken += length;
+                    IoSlice::advance_slices(&mut slices, length);
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.blocked = true,
                 Err(error) => return Err(error),
             }
@@ -108,7 +133,7 @@ impl Stream {
     pub fn shut_down(&mut self) -> io::Result<()> {
         if let Some(session) = &mut self.tls {
             session.send_close_notify();
-            self.write(&[])?;
+            self.flush()?;
             if self.blocked {
                 return Ok(());
             }

@@ -265,9 +265,9 @@ impl World {
         self.down |= shard.engine.store_mut().failure().is_some();
         while let Some(id) = shard.engine.next_touched() {
             let Some(socket) = shard.sockets.iter().position(|(other, _)| *other == id) else { continue };
-            let output = shard.engine.output(id);
+            let output = shard.engine.output(id).collect::<Vec<_>>().concat();
             let length = output.len();
-            shard.sockets[socket].1.borrow_mut().to_client.extend_from_slice(output);
+            shard.sockets[socket].1.borrow_mut().to_client.extend(output);
             shard.engine.sent(id, length);
             if shard.engine.is_finished(id) {
                 shard.sockets.remove(socket);
