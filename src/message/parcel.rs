@@ -109,7 +109,12 @@ impl Parcel {
     /// For a reader that keeps nothing.
     #[inline]
     pub fn view(&self, enclosed: Enclosed) -> View<'_> {
-        View::of(&self.0[enclosed.block as usize].0[enclosed.offset as usize..][..enclosed.length as usize])
+        View::of(self.flat(enclosed))
+    }
+
+    #[inline]
+    pub fn flat(&self, enclosed: Enclosed) -> &[u8] {
+        &self.0[enclosed.block as usize].0[enclosed.offset as usize..][..enclosed.length as usize]
     }
 
     /// The block that holds the message, unless keeping it would keep a file mapped.

@@ -1,8 +1,10 @@
-//! Runs a store's jobs without blocking its shard: journal groups through io_uring, the rest on threads.
+//! Runs a store's jobs without blocking its shard: small journal groups through io_uring, the rest on threads.
 
 use std::cell::Cell;
+use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::task::Waker;
@@ -15,6 +17,11 @@ use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use crate::store::{Completion, Disk, GroupWrite, Job, JobKind, is_shortage};
 
+/// glommio writes only from buffers of its own. From this size on, the copy costs more than waking a thread.
+const LARGE_GROUP_BYTES: usize = 128 * 1024;
+
+type Work = Box<dyn FnOnce(&dyn Disk) -> Completion + Send>;
+
 /// Make it on the shard's executor, and keep it until the store is closed.
 pub struct DiskDriver {
     shared: Rc<Shared>,
@@ -24,8 +31,8 @@ pub struct DiskDriver {
 struct Shared {
     disk: Arc<dyn Disk>,
     outbox: Outbox,
-    /// One for each kind of job.
-    threads: [mpsc::Sender<Job>; 3],
+    /// One for each kind of job, and one for large groups.
+    threads: [mpsc::Sender<Work>; 4],
     /// The journal file that was written last. The store has one group in flight at a time.
     journal: Cell<Option<(Arc<str>, DmaFile)>>,
     is_direct_allowed: Cell<bool>,
@@ -50,8 +57,8 @@ impl DiskDriver {
     pub fn new(disk: Arc<dyn Disk>, waker: Waker) -> Self {
         let (sender, completions) = mpsc::channel();
         let outbox = Outbox { completions: sender, waker };
-        let threads =
-            ["disk-journal", "disk-read", "disk-write"].map(|name| spawn(name, disk.clone(), outbox.clone()));
+        let threads = ["disk-journal", "disk-read", "disk-write", "disk-group"]
+            .map(|name| spawn(name, disk.clone(), outbox.clone()));
         let is_direct_allowed = Cell::new(disk.folder().is_some());
         let shared = Shared { disk, outbox, threads, journal: Cell::new(None), is_direct_allowed };
         Self { shared: Rc::new(shared), completions }
@@ -59,10 +66,12 @@ impl DiskDriver {
 
     pub fn submit(&mut self, job: Job) {
         match job.into_group() {
-            Ok(group) if self.shared.is_direct_allowed.get() => {
-                glommio::spawn_local(self.shared.clone().write_group(group)).detach();
+            Ok(group) if !self.shared.is_direct_allowed.get() => self.shared.run_on_thread(group.into()),
+            Ok(group) if group.bytes.len() >= LARGE_GROUP_BYTES => {
+                let [.., thread] = &self.shared.threads;
+                hand_over(thread, move |disk| write_large_group(disk, group));
             }
-            Ok(group) => self.shared.run_on_thread(group.into()),
+            Ok(group) => _ = glommio::spawn_local(self.shared.clone().write_group(group)).detach(),
             Err(job) => self.shared.run_on_thread(job),
         }
     }
@@ -77,26 +86,30 @@ impl DiskDriver {
     }
 }
 
-fn spawn(name: &str, disk: Arc<dyn Disk>, outbox: Outbox) -> mpsc::Sender<Job> {
-    let (jobs, inbox) = mpsc::channel::<Job>();
+fn spawn(name: &str, disk: Arc<dyn Disk>, outbox: Outbox) -> mpsc::Sender<Work> {
+    let (jobs, inbox) = mpsc::channel::<Work>();
     let work = move || {
         // Any of the process's cores, not the shard's alone. If that is refused, the shard's will do.
         let _ = sched_getaffinity(Some(getpid())).and_then(|cores| sched_setaffinity(None, &cores));
-        inbox.into_iter().for_each(|job| outbox.send(job.run(&*disk)));
+        inbox.into_iter().for_each(|work| outbox.send(work(&*disk)));
     };
     thread::Builder::new().name(name.into()).spawn(work).expect("cannot start a disk thread");
     jobs
 }
 
+fn hand_over(thread: &mpsc::Sender<Work>, work: impl FnOnce(&dyn Disk) -> Completion + Send + 'static) {
+    thread.send(Box::new(work)).expect("a disk thread outlives its driver");
+}
+
 impl Shared {
     fn run_on_thread(&self, job: Job) {
-        let [journal, read, write] = &self.threads;
+        let [journal, read, write, _] = &self.threads;
         let thread = match job.kind() {
             JobKind::Journal => journal,
             JobKind::Read => read,
             JobKind::Write => write,
         };
-        thread.send(job).expect("a disk thread outlives its driver");
+        hand_over(thread, move |disk| job.run(disk));
     }
 
     async fn write_group(self: Rc<Self>, group: GroupWrite) {
@@ -127,7 +140,7 @@ impl Shared {
             Some((_, file)) => file.close().await?,
             None => {}
         }
-        open_journal(&self.disk.folder().expect("a folder of real files").join(name)).await
+        open_journal(&path_of(&*self.disk, name)).await
     }
 }
 
@@ -135,6 +148,21 @@ impl Shared {
 /// for wherever the device has it.
 fn is_direct_refused(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported)
+}
+
+fn path_of(disk: &dyn Disk, name: &str) -> PathBuf {
+    disk.folder().expect("a folder of real files").join(name)
+}
+
+fn write_large_group(disk: &dyn Disk, group: GroupWrite) -> Completion {
+    let file = File::options()
+        .write(true)
+        .custom_flags(libc::O_DIRECT | libc::O_DSYNC)
+        .open(path_of(disk, &group.file));
+    match file.and_then(|file| file.write_all_at(&group.bytes, group.offset)) {
+        Err(error) if is_direct_refused(&error) || is_shortage(&error) => Job::from(group).run(disk),
+        result => group.complete(result),
+    }
 }
 
 async fn write_direct(file: &DmaFile, group: &GroupWrite) -> io::Result<()> {

@@ -6,6 +6,7 @@ use super::disk::{BLOCK_BYTES, Disk, allow};
 use super::job::{JobKind, Outcome, with_reserve};
 use super::lanes::DURABLE;
 use super::positions::Positions;
+use super::record::Buffer;
 use super::segment::{Layout, Reader, Writer};
 use super::{Job, Lane, LaneKey, Options, Store};
 
@@ -109,7 +110,7 @@ impl Store {
 
 impl Compaction {
     fn copy(&mut self, disk: &dyn Disk, name: &str, options: &Options) -> io::Result<()> {
-        let (needs_sync, mut buffer) = (self.wanted[DURABLE].count() > 0, Vec::new());
+        let (needs_sync, mut buffer) = (self.wanted[DURABLE].count() > 0, Buffer::new());
         disk.create(name)?;
         let mut writer = Writer::new(disk, self.key, &mut self.new, options, &mut buffer);
         for extent in self.old.extents(self.key) {
@@ -120,7 +121,7 @@ impl Compaction {
             for found in &run.found {
                 let position = found.label.position;
                 if self.wanted[usize::from(found.label.durable)].remove(position..position + 1) == 1 {
-                    writer.add(found.label, |out| out.extend_from_slice(run.message(found)))?;
+                    writer.add(found.label, run.message(found))?;
                 }
             }
         }

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::disk::{Disk, allow, is_shortage};
 use super::names::RESERVE;
+use super::record::Buffer;
 use super::{compaction, reading, spill};
 
 /// Jobs may run at the same time and complete in any order.
@@ -71,11 +72,11 @@ impl Job {
     }
 }
 
-/// Bytes to be written and synced. Their offset and length are multiples of 4 KiB.
+/// Bytes to be written and synced. Their address, offset and length are multiples of 4 KiB.
 pub struct GroupWrite {
     pub file: Arc<str>,
     pub offset: u64,
-    pub bytes: Vec<u8>,
+    pub bytes: Buffer,
     /// Only for statistics.
     pub(super) sealed_at: Instant,
 }

@@ -10,11 +10,16 @@ use rkyv::api::high::{HighDeserializer, HighSerializer, HighValidator};
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::{Failure, Panic, ResultExt};
 use rkyv::ser::allocator::ArenaHandle;
+use rkyv::util::AlignedVec;
 use rkyv::{Archive, Deserialize, Serialize};
 
+use super::disk::BLOCK_BYTES;
 use super::folder::FORMAT;
 
 pub const HEADER_BYTES: usize = 16;
+
+/// Direct I/O can write it from where it lies.
+pub type Buffer = AlignedVec<BLOCK_BYTES>;
 
 /// The guard, and the checksum's starting value.
 #[inline]
@@ -33,15 +38,15 @@ fn checksum(initial: u32, bytes: &[u8]) -> u32 {
 
 /// Appends a record to `out`, whose first byte has the offset `base`.
 #[inline]
-pub fn write<T>(out: &mut Vec<u8>, salt: u64, base: u64, value: &T, write_bytes: impl FnOnce(&mut Vec<u8>))
+pub fn write<T>(out: &mut Buffer, salt: u64, base: u64, value: &T, bytes: &[u8])
 where
-    T: for<'a, 'b> Serialize<HighSerializer<&'b mut Vec<u8>, ArenaHandle<'a>, Panic>>,
+    T: for<'a, 'b> Serialize<HighSerializer<&'b mut Buffer, ArenaHandle<'a>, Panic>>,
 {
     let start = out.len();
     out.extend_from_slice(&[0; HEADER_BYTES]);
     rkyv::api::high::to_bytes_in::<_, Panic>(value, &mut *out).always_ok();
     let archive_end = out.len();
-    write_bytes(out);
+    out.extend_from_slice(bytes);
     let (guard, initial) = seal_of(salt, base + start as u64);
     let (archive_bytes, tail_bytes) = (archive_end - start - HEADER_BYTES, out.len() - archive_end);
     let record = &mut out[start..];
@@ -119,9 +124,9 @@ mod tests {
     use super::*;
 
     fn three_records() -> Vec<u8> {
-        let mut out = Vec::new();
-        (0..3_u64).for_each(|number| write(&mut out, 7, 100, &number, |out| out.extend(b"body")));
-        out
+        let mut out = Buffer::new();
+        (0..3_u64).for_each(|number| write(&mut out, 7, 100, &number, b"body"));
+        out.to_vec()
     }
 
     fn numbers(buffer: &[u8], salt: u64, base: u64) -> Vec<u64> {

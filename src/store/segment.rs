@@ -8,7 +8,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use super::disk::{BLOCK_BYTES, Disk, fetch};
 use super::names::Name;
-use super::record::{self, Record};
+use super::record::{self, Buffer, Record};
 use super::{LaneKey, Options, Tally};
 
 /// What a message's record takes beyond the message.
@@ -110,7 +110,7 @@ pub struct Writer<'a> {
     name: String,
     layout: &'a mut Layout,
     options: &'a Options,
-    buffer: &'a mut Vec<u8>,
+    buffer: &'a mut Buffer,
     places: Vec<Place>,
 }
 
@@ -120,13 +120,13 @@ impl<'a> Writer<'a> {
         lane: LaneKey,
         layout: &'a mut Layout,
         options: &'a Options,
-        buffer: &'a mut Vec<u8>,
+        buffer: &'a mut Buffer,
     ) -> Self {
         buffer.clear();
         Self { disk, name: layout.name(lane).to_string(), layout, options, buffer, places: Vec::new() }
     }
 
-    pub fn add(&mut self, label: Label, write_message: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
+    pub fn add(&mut self, label: Label, message: &[u8]) -> io::Result<()> {
         let chunk_bytes = self.places.first().map_or(0, |first| self.offset() - first.offset);
         if chunk_bytes as usize >= self.options.chunk_bytes || self.places.len() >= self.options.chunk_records
         {
@@ -138,7 +138,7 @@ impl<'a> Writer<'a> {
         let position = (label.position - self.layout.first) as u32;
         self.places.push(Place { position, offset: self.offset() });
         let layout = &mut *self.layout;
-        record::write(self.buffer, layout.salt, layout.length.into(), &Stored::Message(label), write_message);
+        record::write(self.buffer, layout.salt, layout.length.into(), &Stored::Message(label), message);
         layout.end = layout.end.max(label.position + 1);
         layout.records += 1;
         Ok(())
@@ -154,7 +154,7 @@ impl<'a> Writer<'a> {
         let Some(&Place { position: first, offset }) = places.first() else { return };
         let layout = &mut *self.layout;
         layout.chunks.push(Chunk { first, offset, index_offset });
-        record::write(self.buffer, layout.salt, layout.length.into(), &Stored::Index(places), |_| {});
+        record::write(self.buffer, layout.salt, layout.length.into(), &Stored::Index(places), &[]);
     }
 
     fn write_buffer(&mut self) -> io::Result<()> {

@@ -5,10 +5,11 @@ use std::io::{self, ErrorKind};
 use super::disk::{Disk, allow};
 use super::job::{JobKind, Outcome};
 use super::lanes::DURABLE;
+use super::record::Buffer;
 use super::segment::{Label, Layout, OVERHEAD_BYTES, Writer};
 use super::shelf::Segment;
 use super::{Job, Lane, LaneKey, Options, Store};
-use crate::message::{Enclosed, Packer, Parcel, write_message};
+use crate::message::{Enclosed, Packer, Parcel};
 
 /// A lane's segments beyond so many leave the page cache once they are written. They are read last, and would
 /// push out the head of the queue and everything else; and fresh pages cost more than the disk write itself.
@@ -115,14 +116,14 @@ impl Store {
 
 impl Spill {
     fn write(&mut self, disk: &dyn Disk, parcel: &Parcel, options: &Options) -> io::Result<()> {
-        let mut buffer = Vec::with_capacity(2 * options.write_bytes());
+        let mut buffer = Buffer::with_capacity(2 * options.write_bytes());
         for part in &mut self.0 {
             if part.old_length == 0 {
                 disk.create(&part.layout.name(part.key).to_string())?;
             }
             let mut writer = Writer::new(disk, part.key, &mut part.layout, options, &mut buffer);
             for (label, enclosed) in std::mem::take(&mut part.messages) {
-                writer.add(label, |out| write_message(out, &parcel.view(enclosed)))?;
+                writer.add(label, parcel.flat(enclosed))?;
             }
             writer.finish()?;
         }

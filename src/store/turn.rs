@@ -220,8 +220,8 @@ impl Store {
         let name = Name::Stop { journal: self.journal.files.id() }.to_string();
         self.phase = Phase::WritingStop;
         self.jobs.push_back(Job::new(JobKind::Journal, move |disk| {
-            let mut bytes = Vec::new();
-            record::write(&mut bytes, 0, 0, &stop, |_| {});
+            let mut bytes = record::Buffer::new();
+            record::write(&mut bytes, 0, 0, &stop, &[]);
             let written = disk.create(&name).and_then(|()| disk.write(&name, 0, &bytes));
             Outcome::Stopped(written.and_then(|()| disk.sync(&name)).and_then(|()| disk.sync_folder()))
         }));

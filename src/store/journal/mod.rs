@@ -14,6 +14,7 @@ pub use files::{Files, JournalFile};
 use super::disk::BLOCK_BYTES;
 use super::job::{Backoff, GroupWrite, Job};
 use super::names::JournalId;
+use super::record::Buffer;
 use super::{LaneKey, Options, record};
 
 /// How long facts that nobody waits for may wait for others to share their write.
@@ -34,12 +35,12 @@ pub struct Journal {
     pub files: Files,
     random: fastrand::Rng,
     /// The group being gathered, with room for its header, and the salt of its facts.
-    open: Vec<u8>,
+    open: Buffer,
     salt: u64,
     /// When the open group is to be written; `None` while there is no need to.
     due_ms: Option<u64>,
     /// The last group's buffer, for the next but one.
-    idle_buffer: Vec<u8>,
+    idle_buffer: Buffer,
     /// A group of this size does not wait for more.
     full_bytes: usize,
     sealed: u64,
@@ -56,11 +57,13 @@ pub struct Journal {
 impl Journal {
     pub fn new(id: JournalId, tail: Tail, options: &Options, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
+        let mut open = Buffer::new();
+        open.resize(GROUP_HEADER_BYTES, 0);
         Self {
-            open: vec![0; GROUP_HEADER_BYTES],
+            open,
             salt: random.u64(..),
             due_ms: None,
-            idle_buffer: Vec::new(),
+            idle_buffer: Buffer::new(),
             full_bytes: options.unwritten_bytes / 2,
             sealed: tail.last_sequence,
             synced: tail.last_sequence,
@@ -79,7 +82,7 @@ impl Journal {
     #[inline]
     pub fn state(&mut self, lane: LaneKey, fact: Fact, bytes: &[u8]) -> u64 {
         let fact = LaneFact { lane: lane.into(), fact };
-        record::write(&mut self.open, self.salt, 0, &fact, |out| out.extend_from_slice(bytes));
+        record::write(&mut self.open, self.salt, 0, &fact, bytes);
         self.open_sequence()
     }
 
@@ -151,7 +154,7 @@ impl Journal {
 
         let mut next = mem::take(&mut self.idle_buffer);
         next.clear();
-        record::write(&mut next, file.salt, offset, &header, |_| {});
+        record::write(&mut next, file.salt, offset, &header, &[]);
         self.open[..GROUP_HEADER_BYTES].copy_from_slice(&next);
         self.open.resize(padded, 0);
         (self.salt, self.due_ms) = (self.random.u64(..), None);
