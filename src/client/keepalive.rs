@@ -48,7 +48,7 @@ impl Connection {
     /// give up and dial again would otherwise take every place, and keep out the consumers that can end the alarm.
     /// A client that asked for no heartbeats must discard one (AMQP 0-9-1, 4.2.7).
     fn probe(&mut self, now: Now) {
-        if self.pulse.probe.received_bytes == self.received_bytes && self.output().is_empty() {
+        if self.pulse.probe.received_bytes == self.received_bytes && self.output().pending_bytes() == 0 {
             amqp::write_heartbeat(self.session.output.buffer());
         }
         self.pulse.probe = Probe { due_ms: now.clock_ms + PROBE_MS, received_bytes: self.received_bytes };
@@ -88,7 +88,7 @@ impl Connection {
 
     fn beat(&mut self, context: &mut Context) {
         // A client that the broker holds back cannot be heard. One that leaves its replies unread is to blame.
-        let is_held_back = self.is_stalled && !self.session.flow.is_overrun(self.output().pending_bytes());
+        let is_held_back = self.is_stalled && !self.session.is_overrun();
         let is_silent = self.pulse.received_bytes == self.received_bytes && !is_held_back;
         let is_reading = self.is_stalled && self.pulse.sent_bytes != self.sent_bytes;
         let silent_halves = if is_silent && !is_reading { self.pulse.silent_halves + 1 } else { 0 };

@@ -183,7 +183,7 @@ impl Journal {
 
     pub fn shrink_buffers(&mut self) {
         self.open.shrink_to_fit();
-        self.idle_buffer = Vec::new();
+        self.idle_buffer = Buffer::new();
     }
 
     pub fn complete_file(&mut self, result: io::Result<()>) -> Result<(), String> {
