@@ -121,7 +121,8 @@ impl Channel {
             return Ok(());
         };
         let name = self.queue_name(name)?;
-        if name == PSEUDO_QUEUE {
+        // A tag that a queue's consumer has is refused first, below.
+        if name == PSEUDO_QUEUE && !self.consumer_tags.contains_key(consumer_tag) {
             return self.consume_replies(consumer_tag, no_ack, no_wait, session, context);
         }
         let tag = self.new_tag(consumer_tag)?;

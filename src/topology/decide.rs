@@ -148,11 +148,15 @@ impl Topology {
         let name = queue.name.clone();
         let subject = &|| self.describe("queue", vhost.id, &name);
         check_not_reserved("queue", &name)?;
+        let current = self.queue(vhost.id, &name);
+        if let Some(current) = current.filter(|current| current.owner != queue.owner) {
+            return Err(self.locked(current));
+        }
         let lasting = queue.durable && !queue.auto_delete && !name.is_empty();
         let default_kind = vhost.default_queue_kind.unwrap_or(self.defaults().queue_kind);
         let default_kind = if lasting { default_kind } else { QueueKind::Classic };
         queue.kind = arguments::named_kind(&queue.arguments, subject)?.unwrap_or(default_kind);
-        if let Some(current) = self.queue(vhost.id, &name) {
+        if let Some(current) = current {
             self.assert_equivalent(current, &queue, subject)?;
             return Ok(Decision::Nothing(Reply::Queue { id: current.id, name, created: false }));
         }
@@ -177,9 +181,6 @@ impl Topology {
         received: &QueueDefinition,
         subject: &dyn Fn() -> String,
     ) -> Result<(), Refusal> {
-        if current.owner != received.owner {
-            return Err(self.locked(current));
-        }
         assert_same("durable", current.durable, received.durable, subject)?;
         assert_same("auto_delete", current.auto_delete, received.auto_delete, subject)?;
         assert_same("x-queue-type", current.kind.name(), received.kind.name(), subject)?;

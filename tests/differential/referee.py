@@ -36,11 +36,12 @@ def allows_end(state, ending):
     # Race: the channels of a connection end in any order, and hand messages to each other meanwhile.
     if len(busy) > 1:
         return False
-    # Race: RabbitMQ may deliver the dead letter of a returned message to the channel that is ending.
+    # Race: RabbitMQ may deliver the dead letter of a returned message to the channel that is ending,
+    # since `rabbit_channel:notify_queues` tells its consumers' queues one after another.
     if any(
         len(each.consumers) > 1 and state.queues[held.queue].has("dead-letter-exchange")
         for each in busy
-        for held in each.held.values()
+        for held in (each.held | each.settled).values()
         if held.queue in state.queues
     ):
         return False
