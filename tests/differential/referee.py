@@ -155,6 +155,13 @@ def allows_consume(state, asked, channel):
         return False
     if not queue or queue.kind == "stream":
         return True
+    # On purpose: RabbitMQ credits a classic queue's settlements to whoever has the tag by then
+    # (`rabbit_limiter:ack_from_queue`), and so sends that consumer more than its prefetch.
+    strands = {
+        strand for (_, strand, _), each in (channel.held | channel.settled).items() if each.queue == name
+    }
+    if queue.kind == "classic" and channel.prefetch and "consumer " + asked["consumer_tag"] in strands:
+        return False
     if queue.kind == "classic" and queue.arguments.get("x-single-active-consumer"):
         return True
     # Race: consumers of one priority take turns, but in no set order once some have been busy.
@@ -188,6 +195,10 @@ def allows_declare(state, asked, channel):
     new = Queue(plain(asked.get("arguments", {})), probe=None)
     # On purpose: a classic queue may have a delivery limit too.
     if new.kind == "classic" and new.has("delivery-limit"):
+        return False
+    # On purpose: an age without a number crashes RabbitMQ's channel (`rabbit_amqqueue:check_max_age`).
+    age = new.arguments.get("x-max-age")
+    if new.kind == "stream" and type(age) is str and not age[:1].isdigit():
         return False
     lifetimes = [new.arguments.get(name) for name in ("x-message-ttl", "x-expires")]
     if any(type(each) is int and 0 < each < HOUR for each in lifetimes):

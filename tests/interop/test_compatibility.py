@@ -164,3 +164,20 @@ def test_an_outranked_consumer_whose_last_message_dies_with_its_channel_is_gone(
     leaving.close()
     ch.consume(queue)
     assert ch.delivery().text == "lives"
+
+
+def test_an_age_without_a_number_closes_only_the_channel(ch):
+    for age in "", "D", "lazy":
+        with ch.refuses(406, "queue.declare", "x-max-age"):
+            ch.queue({"x-queue-type": "stream", "x-max-age": age})
+
+
+def test_settling_for_an_earlier_consumer_of_the_same_tag_does_not_raise_the_prefetch(ch):
+    queue = ch.queue()
+    ch.put(queue, *"abc")
+    ch.qos(1)
+    ch.cancel(ch.consume(queue, consumer_tag="worker"))
+    ch.consume(queue, consumer_tag="worker")
+    earlier, _ = ch.deliveries(2)
+    ch.ack(earlier)
+    assert ch.inspect(queue).message_count == 1
