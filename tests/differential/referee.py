@@ -133,6 +133,21 @@ def allows_publish(state, message, channel):
     spreads = bool(message["exchange"] or {"CC", "BCC"} & message.get("headers", {}).keys())
     if "times" in message and shedding + spreads > 1:
         return False
+    # Race: a channel hands a message to its targets one by one, and the dead letter that it pushes out of
+    # the first may reach the next before it does.
+    sheds_at_once = any(
+        each.has("dead-letter-exchange") and (each.has(*LIMITS) or each.arguments.get("x-message-ttl") == 0)
+        for each in queues.values()
+    )
+    headers = message.get("headers", {})
+    targets = {message["key"], *headers.get("CC", []), *headers.get("BCC", [])} & queues.keys()
+    if sheds_at_once and len(queues if message["exchange"] else targets) > 1:
+        return False
+    # On purpose: RabbitMQ takes the first of equal keys for the BCC (`mc:record_death`), which moves a key
+    # that is repeated there behind those of the CC.
+    may_die = any(each.has("dead-letter-exchange") for each in queues.values())
+    if may_die and headers.get("CC") and message["key"] in headers.get("BCC", []):
+        return False
     # On purpose: after a BCC, RabbitMQ leaves a replaced key out of the next death's `routing-keys`.
     if "BCC" in message.get("headers", {}) and any(
         each.has("dead-letter-routing-key") for each in queues.values()

@@ -181,3 +181,9 @@ def test_settling_for_an_earlier_consumer_of_the_same_tag_does_not_raise_the_pre
     earlier, _ = ch.deliveries(2)
     ch.ack(earlier)
     assert ch.inspect(queue).message_count == 1
+
+
+def test_a_death_names_the_routing_key_first_although_the_bcc_repeats_it(ch):
+    queue, dead = ch.queue_with_dead_letters({"x-message-ttl": 0})
+    ch.put(queue, "m", headers={"CC": ["copy"], "BCC": [queue]})
+    assert ch.wait_get(dead).headers["x-death"][0]["routing-keys"] == [queue, "copy"]
