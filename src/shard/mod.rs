@@ -8,6 +8,7 @@ mod clock;
 mod disk;
 mod driver;
 mod executor;
+mod key_exchange;
 mod listener;
 mod mailbox;
 mod poller;

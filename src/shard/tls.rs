@@ -12,6 +12,8 @@ use rustls::{RootCertStore, ServerConfig, ServerConnection, SupportedCipherSuite
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
+use super::key_exchange::{self, NotingOffers};
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TlsSettings {
     pub certificate: PathBuf,
@@ -91,7 +93,7 @@ impl TlsSettings {
             cause,
         })?;
         let versions = if self.versions.is_empty() { rustls::ALL_VERSIONS } else { &self.versions };
-        let mut provider = cryptography();
+        let mut provider = CryptoProvider { kx_groups: key_exchange::groups(), ..cryptography() };
         provider.cipher_suites.retain(|suite| self.ciphers.is_empty() || self.ciphers.contains(suite));
         provider.cipher_suites.sort_by_key(wears_out);
         let provider = Arc::new(provider);
@@ -119,6 +121,7 @@ impl TlsSettings {
         let expires_at = expiries.min().unwrap_or(SystemTime::UNIX_EPOCH);
         let mut config = builder.with_single_cert(chain, key).map_err(|error| unusable(&self.key, error))?;
         config.ignore_client_order = true;
+        config.cert_resolver = Arc::new(NotingOffers(config.cert_resolver));
         Ok((Arc::new(config), expires_at))
     }
 }

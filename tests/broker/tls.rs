@@ -127,3 +127,22 @@ fn the_commands_reach_a_broker_over_https_only_if_they_trust_it() {
     assert!(succeeded(status("tls/ca.pem")).contains("amqp/ssl"));
     assert_eq!(status("other.pem").status.code(), Some(1));
 }
+
+#[test]
+fn the_costly_curve_is_only_for_clients_that_offer_no_other() {
+    use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
+    let authority = Authority::new("root");
+    for version in ["tlsv1.2", "tlsv1.3"] {
+        let mut launch = launch(&authority, &format!("ssl_options.versions.1 = {version}"));
+        launch.shards = 1;
+        let broker = launch.start();
+        for offers in [&[X25519, SECP256R1, SECP384R1][..], &[SECP384R1], &[SECP256R1, SECP384R1]] {
+            let mut provider = leveret::shard::cryptography();
+            provider.kx_groups = offers.to_vec();
+            let client = authority.dial_with(provider, broker.address("amqps://"), None);
+            let session = client.log_in("guest", "guest", "/").unwrap().stream.conn;
+            assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), offers[0].name());
+            assert_eq!(session.handshake_kind(), Some(rustls::HandshakeKind::Full));
+        }
+    }
+}

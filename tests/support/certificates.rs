@@ -3,6 +3,7 @@
 use std::net::{SocketAddr, TcpStream};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
@@ -55,9 +56,18 @@ impl Authority {
 
     /// A client that trusts this authority, and perhaps has a certificate from one in some name.
     pub fn dial(&self, address: SocketAddr, identity: Option<(&Authority, &str)>) -> TlsWire {
+        self.dial_with(leveret::shard::cryptography(), address, identity)
+    }
+
+    pub fn dial_with(
+        &self,
+        provider: CryptoProvider,
+        address: SocketAddr,
+        identity: Option<(&Authority, &str)>,
+    ) -> TlsWire {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();
-        let config = ClientConfig::builder_with_provider(leveret::shard::cryptography().into());
+        let config = ClientConfig::builder_with_provider(provider.into());
         let config = config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
         let config = match identity.map(|(issuer, name)| issuer.issue(name)) {
             Some((certificate, key)) => {
