@@ -2,7 +2,7 @@
 //!
 //! Its rings need 24 KiB of that. It also locks 192 KiB of buffers if the limit lets it, and does well
 //! without them; but they would leave no room for the rings of a fortieth shard under the usual 8 MiB.
-//! So we raise our soft limit only as far as the rings need.
+//! So we raise our soft limit only as far as the rings need, until all are made.
 
 use std::io::ErrorKind;
 use std::sync::{Mutex, PoisonError};
@@ -38,4 +38,10 @@ pub fn make() -> Result<LocalExecutor, GlommioError<()>> {
             }
         }
     }
+}
+
+/// Once all executors are made, the store may lock what it maps. That has a count of its own.
+pub fn allow_all_locked_memory() -> std::io::Result<()> {
+    let maximum = getrlimit(Resource::Memlock).maximum;
+    Ok(setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum })?)
 }

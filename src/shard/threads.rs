@@ -79,7 +79,8 @@ pub fn start(
             .spawn(move || run(seat, shared, cpu, started))?;
     }
     drop(started);
-    starts.iter().take(shard_count).collect()
+    starts.iter().take(shard_count).collect::<Result<(), _>>()?;
+    Ok(executor::allow_all_locked_memory()?)
 }
 
 fn run(seat: Seat, shared: Arc<Shared>, cpu: Option<usize>, started: mpsc::Sender<Result<(), StartError>>) {

@@ -21,8 +21,6 @@ pub enum StoreError {
     NoTopology(PathBuf),
     #[error("{0:?} is missing; restore it, or make it as an empty folder to start without messages")]
     NoMessages(PathBuf),
-    #[error("Leveret needs Linux 5.14 or later: this kernel refuses MADV_POPULATE_READ ({0})")]
-    OldKernel(io::Error),
     #[error("cannot recover the stored messages: {0}")]
     Recovery(#[from] io::Error),
 }

@@ -6,8 +6,6 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::{Advice, MmapMut};
-
 use super::names::Name;
 use super::{Disk, FileDisk, StoreError};
 
@@ -24,7 +22,6 @@ pub struct DataFolder {
 impl DataFolder {
     /// Opens the folder, and makes it if need be.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, StoreError> {
-        check_kernel()?;
         let path = path.as_ref();
         make_folder(path).map_err(unusable(path))?;
         let folder = Self::lock(path)?;
@@ -48,7 +45,6 @@ impl DataFolder {
 
     /// Opens a folder that a broker has made, and changes nothing.
     pub fn open_existing(path: impl AsRef<Path>) -> Result<Self, StoreError> {
-        check_kernel()?;
         let folder = Self::lock(path.as_ref())?;
         folder.check_format()?;
         Ok(folder)
@@ -99,11 +95,6 @@ impl DataFolder {
     pub fn disk(&self) -> Arc<dyn Disk> {
         Arc::new(FileDisk::new(self.path.join(MESSAGES_FOLDER)))
     }
-}
-
-/// An older kernel would take messages in, and fail only when a backlog is read back.
-fn check_kernel() -> Result<(), StoreError> {
-    MmapMut::map_anon(1)?.advise(Advice::PopulateRead).map_err(StoreError::OldKernel)
 }
 
 fn unusable(path: &Path) -> impl Fn(io::Error) -> StoreError {

@@ -252,6 +252,13 @@ impl<'a> Reader<'a> {
                 let position = |place: &ArchivedPlace| segment_first + u64::from(place.position.to_native());
                 index.extend(places.iter().map(|place| (position(place), place.offset.to_native())));
             }
+            // A write that is tried again has the same salt and offset. A disk that then loses the second try
+            // leaves intact records of the first, which may be of other messages.
+            if !index.iter().all(|(position, offset)| {
+                self.extent.positions.contains(position) && records.contains(offset)
+            }) {
+                index.clear();
+            }
             self.index = Some(index);
         }
         Ok(self.index.as_deref().unwrap_or_default())

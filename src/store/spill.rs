@@ -126,9 +126,11 @@ impl Spill {
                 writer.add(label, parcel.flat(enclosed))?;
             }
             writer.finish()?;
+            if part.needs_sync {
+                disk.sync(&part.layout.name(part.key).to_string())?;
+            }
         }
         let mut durable = self.0.iter().filter(|part| part.needs_sync);
-        durable.clone().try_for_each(|part| disk.sync(&part.layout.name(part.key).to_string()))?;
         for part in self.0.iter().filter(|part| part.is_far_back) {
             disk.evict(&part.layout.name(part.key).to_string());
         }

@@ -264,3 +264,16 @@ fn messages_are_not_dropped_for_want_of_their_topology() {
     fs::remove_file(launch.path("data/topology.redb")).unwrap();
     assert!(launch.refusal().contains("topology.redb\" is missing"));
 }
+
+#[test]
+fn a_backlog_is_read_back_although_it_cannot_be_locked_in_memory() {
+    let Some(broker) = on_small_volume(Launch::new(1)) else { return };
+    broker.wire().declare("orders");
+    publish_confirmed(publisher(&broker), "orders", 0..200, 64 << 10);
+    // In its own namespace even root is held to the limit.
+    let pid = broker.proc("").file_name().unwrap().to_str().unwrap().parse().unwrap();
+    let none = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
+    rustix::process::prlimit(rustix::process::Pid::from_raw(pid), rustix::process::Resource::Memlock, none)
+        .unwrap();
+    assert!(drain(&broker, "orders").into_iter().eq((0..200).map(|number| (number, false))));
+}

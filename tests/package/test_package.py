@@ -1,6 +1,5 @@
 """What the Debian package holds, and the broker under the system call filters that we ship."""
 
-import errno
 import json
 import os
 import re
@@ -13,7 +12,6 @@ import pyseccomp as seccomp
 import pytest
 
 PACKAGING = Path(__file__).resolve().parents[2] / "packaging"
-MADV_POPULATE_READ = 22
 
 
 def output(*command, **options):
@@ -97,19 +95,6 @@ def test_the_broker_reports_ready_works_and_stops_under_the_filter(tree, tmp_pat
             broker.kill()
             broker.communicate()
     assert json.loads(output(leveret, "check", "--json", **confined))["records"] == 2000
-
-
-def test_a_kernel_before_5_14_is_refused_before_any_data_is_made(tree, tmp_path):
-    old_kernel = seccomp.SyscallFilter(seccomp.ALLOW)
-    old_kernel.add_rule(
-        seccomp.ERRNO(errno.EINVAL), "madvise", seccomp.Arg(2, seccomp.EQ, MADV_POPULATE_READ)
-    )
-    serve = [tree / "usr/bin/leveret", "serve", "--data-dir", tmp_path / "data"]
-    serve += ["--amqp-listen", "none", "--http-listen", "none"]
-    result = subprocess.run(serve, preexec_fn=old_kernel.load, capture_output=True, text=True, check=False)
-    assert result.returncode == 1
-    assert "Linux 5.14" in result.stderr
-    assert not (tmp_path / "data").exists()
 
 
 def test_systemd_finds_nothing_wrong_with_the_unit_and_rates_it_confined(tree):

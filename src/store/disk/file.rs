@@ -1,5 +1,6 @@
-//! The real disk. A file is open only during a call, so any number of queues need a handful of descriptors.
+//! The real disk. A thread keeps one file open at most, so any number of queues need a handful of descriptors.
 
+use std::cell::RefCell;
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::ops::Range;
@@ -10,6 +11,12 @@ use bytes::Bytes;
 use memmap2::{Advice, MmapOptions};
 
 use super::Disk;
+
+thread_local! {
+    /// The file that this thread has written and not yet synced. `fsync` promises to report a failed write-back
+    /// only to a descriptor that has been open since the write.
+    static UNSYNCED: RefCell<Option<(PathBuf, File)>> = const { RefCell::new(None) };
+}
 
 pub struct FileDisk {
     folder: PathBuf,
@@ -22,7 +29,13 @@ impl FileDisk {
     }
 
     fn open_to_write(&self, name: &str) -> io::Result<File> {
-        OpenOptions::new().write(true).open(self.folder.join(name))
+        self.take_unsynced(name)
+            .map_or_else(|| OpenOptions::new().write(true).open(self.folder.join(name)), Ok)
+    }
+
+    fn take_unsynced(&self, name: &str) -> Option<File> {
+        let path = self.folder.join(name);
+        UNSYNCED.with_borrow_mut(|held| held.take_if(|(written, _)| *written == path)).map(|(_, file)| file)
     }
 }
 
@@ -38,6 +51,7 @@ impl Disk for FileDisk {
     }
 
     fn create(&self, name: &str) -> io::Result<()> {
+        self.take_unsynced(name);
         OpenOptions::new()
             .write(true)
             .create(true)
@@ -62,13 +76,20 @@ impl Disk for FileDisk {
         let map = unsafe { MmapOptions::new().offset(range.start).len(length).map(&file)? };
         // The kernel then reads on past the range, in large pages.
         map.advise(Advice::Sequential)?;
-        // A read error is an error code here. Only a page that is reclaimed and then fails again is a SIGBUS.
-        map.advise(Advice::PopulateRead)?;
-        Ok(Bytes::from_owner(map))
+        // A page that the kernel could drop would be read again on the shard: unchecked, and with SIGBUS for an error.
+        if map.lock().is_ok() {
+            return Ok(Bytes::from_owner(map));
+        }
+        // Either we may lock no more, or a page is unreadable, and then this says why.
+        let mut copy = vec![0; length];
+        file.read_exact_at(&mut copy, range.start).map(|()| copy.into())
     }
 
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.open_to_write(name)?.write_all_at(bytes, offset)
+        let file = self.open_to_write(name)?;
+        file.write_all_at(bytes, offset)?;
+        UNSYNCED.set(Some((self.folder.join(name), file)));
+        Ok(())
     }
 
     fn evict(&self, name: &str) {
@@ -98,6 +119,7 @@ impl Disk for FileDisk {
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
+        self.take_unsynced(name);
         fs::remove_file(self.folder.join(name))
     }
 
@@ -111,5 +133,35 @@ impl Disk for FileDisk {
 
     fn folder(&self) -> Option<&Path> {
         Some(&self.folder)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_mapped_is_locked_or_else_a_copy() {
+        let folder = tempfile::tempdir().unwrap();
+        let (disk, path) = (FileDisk::new(folder.path()), folder.path().join("file"));
+        fs::write(&path, [7; 20_000]).unwrap();
+        let bytes = disk.map("file", 5000..20_000).unwrap();
+        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+        let mut own = maps.lines().skip_while(|line| !line.ends_with(path.to_str().unwrap()));
+        assert!(own.find(|line| line.starts_with("VmFlags:")).is_none_or(|flags| flags.contains(" lo")));
+        assert_eq!(bytes, [7; 15_000][..]);
+    }
+
+    #[test]
+    fn a_file_stays_open_from_its_write_until_its_sync_or_removal() {
+        let folder = tempfile::tempdir().unwrap();
+        let (disk, is_open) = (FileDisk::new(folder.path()), || UNSYNCED.with_borrow(Option::is_some));
+        disk.create("file").unwrap();
+        for end in [FileDisk::sync, FileDisk::remove] {
+            disk.write("file", 0, b"x").unwrap();
+            assert!(is_open());
+            end(&disk, "file").unwrap();
+            assert!(!is_open());
+        }
     }
 }

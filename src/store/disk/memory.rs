@@ -19,6 +19,8 @@ pub struct Faults {
     pub capacity_bytes: Option<u64>,
     /// The chance that a write or a sync fails with an I/O error.
     pub failure_chance: f64,
+    /// This many more reads fail with `EIO`.
+    pub failing_reads: u32,
     /// After this many more changes the power is off: every call fails until [`MemoryDisk::crash`].
     pub changes_until_power_cut: Option<u64>,
     /// Syncs of files whose names end so do nothing, to show that a test notices a missing sync.
@@ -218,6 +220,10 @@ impl Disk for MemoryDisk {
 
     fn read(&self, name: &str, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         let mut state = self.state();
+        if let Some(left) = state.faults.failing_reads.checked_sub(1) {
+            state.faults.failing_reads = left;
+            return Err(io::Error::from_raw_os_error(libc::EIO));
+        }
         let range = offset as usize..offset as usize + buffer.len();
         buffer.copy_from_slice(state.content(name)?.current.get(range).ok_or(ErrorKind::UnexpectedEof)?);
         Ok(())

@@ -28,7 +28,7 @@ pub trait Disk: Send + Sync {
     fn read(&self, name: &str, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
 
     /// Maps a range that the file has, and that nobody will write or cut off while it is mapped.
-    /// Its pages are faulted in before this returns, and released when the mapping is dropped.
+    /// Its pages are read before this returns, and never again. They are released when the mapping is dropped.
     fn map(&self, name: &str, range: Range<u64>) -> io::Result<bytes::Bytes>;
 
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()>;
@@ -41,6 +41,7 @@ pub trait Disk: Send + Sync {
 
     fn truncate(&self, name: &str, length: u64) -> io::Result<()>;
 
+    /// To hear of every failed write, call it on the thread that wrote, before writing to another file.
     fn sync(&self, name: &str) -> io::Result<()>;
 
     /// Replaces `to`, if it exists, in one step.
@@ -95,9 +96,7 @@ pub fn fetch_counting(
     range: Range<u64>,
     unreadable: &mut u64,
 ) -> io::Result<bytes::Bytes> {
-    // Populating a mapping reports an unreadable page as EFAULT.
-    let is_unreadable =
-        |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::EFAULT | libc::EBADMSG));
+    let is_unreadable = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::EBADMSG));
     let is_damage = |error: &io::Error| {
         is_unreadable(error) || matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)
     };
@@ -132,4 +131,23 @@ pub fn fetch_counting(
         offset = next;
     }
     Ok(bytes.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_read_is_tried_again_and_in_the_end_costs_only_its_block() {
+        let disk = MemoryDisk::new(1);
+        disk.create("file").and_then(|()| disk.write("file", 0, &[7; 2 * BLOCK_BYTES])).unwrap();
+        for (failing_reads, lost_blocks) in [(2, 0), (6, 1)] {
+            disk.set_faults(Faults { failing_reads, ..Faults::default() });
+            let mut unreadable = 0;
+            let bytes = fetch_counting(&disk, "file", 0..2 * BLOCK_BYTES as u64, &mut unreadable).unwrap();
+            let (lost, kept) = bytes.split_at(lost_blocks * BLOCK_BYTES);
+            assert!(lost.iter().all(|&byte| byte == 0) && kept.iter().all(|&byte| byte == 7));
+            assert_eq!(unreadable, lost_blocks as u64);
+        }
+    }
 }

@@ -185,3 +185,35 @@ fn segments_outlive_the_loss_of_their_whole_journal() {
     let lane = rig.restart()[0];
     assert!(rig.take_all(lane).starts_with(&all_but(190, &[])));
 }
+
+#[test]
+fn intact_records_of_an_earlier_try_are_not_taken_for_the_wanted_ones() {
+    let mut rig = Rig::new(Options::small());
+    let lane = rig.lane(7);
+    let (name, start) = loop {
+        rig.append(lane, 1, LENGTH, true);
+        if let [name] = &rig.files(".segment")[..] {
+            break (name.clone(), rig.disk.length(name).unwrap());
+        }
+    };
+    // The next write is refused, and undone. This is what it would have left.
+    let mut twin = Rig::new(Options::small());
+    let (twin_lane, first) = (twin.lane(7), rig.store.end(lane));
+    (0..first).for_each(|_| twin.append(twin_lane, 1, LENGTH, true));
+    twin.append(twin_lane, 1, LENGTH, true);
+    rig.append(lane, 1, LENGTH, true);
+    // Before the second try, one of its messages is settled.
+    rig.settle(lane, first..first + 1, LENGTH as u64, true);
+    for (rig, lane) in [(&mut twin, twin_lane), (&mut rig, lane)] {
+        while rig.disk.length(&name).unwrap() == start {
+            rig.append(lane, 1, LENGTH, true);
+        }
+    }
+    let (stale, end) = (contents(&twin, &name), rig.store.end(lane));
+    rig.disk.write(&name, 0, &stale).and_then(|()| rig.disk.sync(&name)).unwrap();
+    rig.close();
+
+    let lane = rig.restart()[0];
+    assert!(rig.wait_for(|store| store.read(lane, end - 1)).is_none());
+    assert_eq!(rig.take_all(lane), all_but(end - 1, &[first]));
+}
