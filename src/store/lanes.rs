@@ -5,6 +5,7 @@ use std::ops::{Index, IndexMut, Range};
 use slab::Slab;
 
 use super::journal::fact::{Fact, Summary};
+use super::reading::Page;
 use super::segment::record_bytes;
 use super::shelf::Shelf;
 use super::window::{Slot, Window};
@@ -38,6 +39,13 @@ pub(super) struct Log {
 impl Log {
     pub fn shelf(&mut self) -> &mut Shelf {
         self.shelf.get_or_insert_default()
+    }
+
+    /// Those ahead of the cursor and of a stream's foremost reader.
+    pub fn unread_segments(&self) -> usize {
+        let Some(shelf) = &self.shelf else { return 0 };
+        let foremost = shelf.pages.iter().map(Page::end).fold(self.cursor, u64::max);
+        shelf.segments.len() - shelf.index_from(foremost)
     }
 
     pub fn shelved_bytes(&self) -> u64 {

@@ -32,6 +32,10 @@ pub(super) struct Page {
 }
 
 impl Page {
+    pub fn end(&self) -> u64 {
+        self.run.positions.end
+    }
+
     fn cost(&self) -> usize {
         self.run.bytes.len() + self.run.found.len() * size_of::<Found>()
     }

@@ -11,7 +11,7 @@ use super::shelf::Segment;
 use super::{Job, Lane, LaneKey, Options, Store};
 use crate::message::{Enclosed, Packer, Parcel};
 
-/// A lane's segments beyond so many leave the page cache once they are written. They are read last, and would
+/// Segments that are further than this from a lane's readers leave the page cache once they are written. They are read last, and would
 /// push out the head of the queue and everything else; and fresh pages cost more than the disk write itself.
 const CACHED_SEGMENTS: usize = 8;
 
@@ -76,7 +76,7 @@ impl Store {
             needs_sync |= label.durable;
         }
         let (key, old_length) = (log.key, layout.length);
-        let (is_name_synced, is_far_back) = (is_stated, log.shelf().segments.len() > CACHED_SEGMENTS);
+        let (is_name_synced, is_far_back) = (is_stated, log.unread_segments() > CACHED_SEGMENTS);
         Some(Part { lane, key, layout, old_length, messages, needs_sync, is_name_synced, is_far_back })
     }
 
