@@ -46,8 +46,8 @@ def main() -> None:
     }
     for title, program in programs.items():
         table = Table(title, sizes, as_rates=True)
-        # The later of two rounds of one size counts: the first lets Java compile its code.
-        rounds = sizes if title == "pika" else (large, *sizes)
+        # The later of two rounds of one size counts: the first warms up the client and the broker.
+        rounds = (sizes[0] if title == "pika" else large, *sizes)
         for broker in entrants:
             for line in subprocess.check_output(
                 [*program, broker.url, *map(str, rounds)], text=True

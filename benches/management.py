@@ -58,8 +58,8 @@ COMMANDS = {
     "list queues (all)": ("list_queues name messages", "queue list"),
     "list bindings (all)": ("list_bindings", "binding list"),
     "list connections": ("list_connections", "connection list"),
-    "purge a queue": ("purge_queue orders.7", "queue purge orders.7 --yes"),
-    "set a policy on one queue": (
+    "purge an empty queue": ("purge_queue orders.7", "queue purge orders.7 --yes"),
+    "set the same policy again": (
         'set_policy one ^orders.7$ {"max-length":9}',
         "policy set one ^orders.7$ max-length=9",
     ),

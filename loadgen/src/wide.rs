@@ -55,7 +55,7 @@ rows! {
     "huge-durable" "1.6" "16" "MiB" Part "byte" Nothing
         "--size #MiB --persistent --confirms 4 --prefetch 2 --in-flight 4",
     "properties" "20" "200" "headers" Part "header" Nothing "--properties --headers # --in-flight 2000",
-    "keys" "100000" "1000000" "keys" Whole "message" Nothing "--exchange topic --bindings 100 --keys #",
+    "keys" "10000" "100000" "keys" Whole "message" Nothing "--exchange topic --bindings 100 --keys #",
     "headers-exchange" "100" "1000" "bindings" Whole "message" Nothing
         "--exchange headers --queues 4 --bindings # --headers 4 --in-flight 500",
     "chain" "3" "30" "exchanges" Part "exchange" Nothing "--exchange direct --chain # --in-flight 2000",
@@ -67,8 +67,12 @@ rows! {
     "shuffled-acks" "500" "5000" "held" Whole "message" Nothing "--shuffle-acks --prefetch # --ack-every # --patience 30s",
     "dead-letter" "500" "5000" "held" Whole "message" Nothing
         "--reject dead-letter --persistent --prefetch # --in-flight #",
-    "expiry" "1000" "10000" "waiting" Whole "message" Nothing "--delay 1ms --delay-by ttl --in-flight #",
-    "retry" "10000" "100000" "waiting" Whole "message" Leveret
+    "expiry" "1000" "10000" "in flight" Whole "message" Nothing "--delay 1ms --delay-by ttl --in-flight #",
+    "delays" "10000" "100000" "in flight" Whole "message" Leveret "--delay 1ms..200ms --in-flight #",
+    "priorities" "10" "100" "levels" Whole "message" Nothing "--priorities # --prefetch 1000 --ack-every 100",
+    "quorum" "1" "10" "queues" Whole "message" Nothing
+        "--queue-type quorum --queues # --confirms 1000 --prefetch 1000 --ack-every 100",
+    "retry" "10000" "100000" "in flight" Whole "message" Leveret
         "--reject requeue --queue-argument x-delayed-retry-min=5 --prefetch 1000 --in-flight #",
     "deduplication" "100000" "1000000" "ids" Whole "message" Leveret
         "--deduplicate --queue-argument x-cache-size=#",

@@ -181,10 +181,10 @@ pub fn execute(options: &Options, progress: &ProgressBar) -> Result<bool> {
             }
         }
     }
-    for (step, &(round, contest)) in schedule.iter().enumerate() {
-        let contest = &mut contests[contest];
-        // Each round starts with another broker, so that none always runs in the same one's wake.
-        for index in (0..brokers.len()).map(|turn| (turn + round) % brokers.len()) {
+    for (step, &(round, number)) in schedule.iter().enumerate() {
+        let contest = &mut contests[number];
+        // Each round and workload starts with another broker, so that none always runs in the same one's wake.
+        for index in (0..brokers.len()).map(|turn| (turn + round + number) % brokers.len()) {
             let name = &brokers[index].name;
             let Some(endpoint) = brokers[index].endpoint_for(contest.need) else { continue };
             progress.set_prefix(format!("[{}/{}] {} on {name}: ", step + 1, schedule.len(), contest.name));
