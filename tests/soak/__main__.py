@@ -49,7 +49,7 @@ def gather(crowd: Crowd) -> None:
         crowd.employ(crowd.ending, clients.consume, sink)
     for work in (clients.make_calls, clients.stall, clients.stall, clients.churn, clients.change_policies):
         crowd.employ(crowd.draining, work)
-    for work in (clients.answer_calls, clients.operate):
+    for work in (clients.answer_calls, clients.operate, clients.watch):
         crowd.employ(crowd.ending, work)
 
 
@@ -71,7 +71,7 @@ def run_round(crowd: Crowd, seconds: float, menu: list) -> None:
         random.sample(menu, len(menu)) for _ in itertools.count()
     ):
         time.sleep(max(0, min(random.uniform(2, 25), deadline - time.monotonic())))
-        if time.monotonic() >= deadline or ledger.faults:
+        if time.monotonic() >= deadline:
             break
         if rig.process.poll() is not None:
             raise SystemExit(f"the broker ended by itself, with {rig.process.returncode}")
@@ -129,8 +129,6 @@ def soak(rig: Rig, ledger: Ledger, options: argparse.Namespace) -> None:
     upsets.start(crowd(), random, CALM_SHARDS)
     drained = []
     for number in range(1, CALM_ROUNDS + 1):
-        if ledger.faults:
-            return
         run_round(crowd(), seconds * (1 - ROUGH_SHARE) / CALM_ROUNDS, upsets.GENTLE)
         drained.append(measure(rig, ledger, f"drained after calm round {number}"))
     compare(ledger, drained[0], drained[-1], SLACK)

@@ -233,6 +233,14 @@ def operate(crowd: Crowd, random: Random) -> None:
     crowd.draining.wait(random.uniform(0, 8))
 
 
+def watch(crowd: Crowd, _: Random) -> None:
+    """Every shard must answer within the API's 30 s, whatever else is going on."""
+    status, text = crowd.rig.request("GET", "/readyz")
+    if status != 200 and "does not answer" in text:
+        crowd.ledger.fault(f"process {crowd.rig.process.pid} hangs: {text}")
+    crowd.ending.wait(1)
+
+
 def shed(queue: str, **limits: object) -> dict[str, object]:
     """A policy under which a queue passes messages on to its twin, and so loses none."""
     definition: dict[str, object] = {"dead-letter-exchange": "", "dead-letter-routing-key": f"{queue}.dead"}
