@@ -6,12 +6,16 @@
 
 use std::io::ErrorKind;
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use glommio::{GlommioError, LocalExecutor, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Only the journal's one write and the poller's watch go through the rings.
 const RING_DEPTH: usize = 32;
+/// If its preemption timer fires just before glommio runs its tasks, it goes to sleep although they are ready, and
+/// nothing may wake it again. A thread that loses its core for the usual 100 ms is enough. We yield by ourselves.
+const NEVER_PREEMPT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 /// glommio refuses to start under a lower limit.
 const LEAST_LIMIT_BYTES: u64 = 512 * 1024;
 const STEP_BYTES: u64 = 32 * 1024;
@@ -26,7 +30,8 @@ pub fn make() -> Result<LocalExecutor, GlommioError<()>> {
         let lowered = limit.filter(|&limit| maximum.is_some_and(|maximum| limit < maximum));
         setrlimit(Resource::Memlock, Rlimit { current: lowered.or(maximum), maximum })
             .map_err(std::io::Error::from)?;
-        let made = LocalExecutorBuilder::new(Placement::Unbound).io_memory(0).ring_depth(RING_DEPTH).make();
+        let builder = LocalExecutorBuilder::new(Placement::Unbound).io_memory(0).ring_depth(RING_DEPTH);
+        let made = builder.preempt_timer(NEVER_PREEMPT).make();
         match (made, lowered) {
             // The user's other processes count too, and may hold any amount.
             (Err(GlommioError::IoError(error)), Some(tried)) if error.kind() == ErrorKind::OutOfMemory => {

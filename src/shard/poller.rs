@@ -23,6 +23,9 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use super::Clock;
 
 const EVENTS_PER_TURN: usize = 1024;
+/// The kernel's late word of a timer that glommio has cancelled can send it to sleep with our task ready, as its
+/// preemption timer would (see `executor.rs`). A second timer bounds that sleep.
+const SECOND_NUDGE: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 60 * 60);
 /// A shard looks for more work this long before it sleeps, which covers a round trip to another shard or
 /// to a client that answers at once.
@@ -193,12 +196,12 @@ impl Poller {
     /// Lets the reactor submit and complete what it has. Merely yielding would run this task again first.
     async fn visit_reactor(&mut self, sleeps: bool) {
         let context = &mut Context::from_waker(&self.bell.task);
-        let _nudge = if sleeps {
+        let _nudges = if sleeps {
             // The first answer may be about news that we have collected since.
             while self.pollable.poll_readable(context, &mut self.watch).is_ready() {}
             None
         } else {
-            Some(nudge(context))
+            Some([Duration::from_nanos(250), SECOND_NUDGE].map(|pause| nudge(pause, context)))
         };
         let mut has_yielded = false;
         future::poll_fn(
@@ -237,14 +240,30 @@ impl Poller {
     }
 }
 
-/// The shortest timer that has not run out by the time that it is registered.
-fn nudge(context: &mut Context) -> Timer {
-    let mut pause = Duration::from_nanos(250);
+/// The shortest timer from `pause` up that has not run out by the time that it is registered.
+fn nudge(mut pause: Duration, context: &mut Context) -> Timer {
     loop {
         let mut timer = Timer::new(pause);
         if Pin::new(&mut timer).poll(context).is_pending() {
             return timer;
         }
         pause *= 2;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    /// No test can stop the thread between two steps of glommio's, but it can see that no timer fires.
+    #[test]
+    fn a_shard_that_loses_its_core_is_not_preempted() {
+        crate::shard::executor::make().unwrap().run(async {
+            Poller::new(Clock::start(0), false).await.unwrap().wait(true, true).await;
+            thread::sleep(Duration::from_millis(250));
+            assert!(!glommio::executor().need_preempt());
+        });
     }
 }
