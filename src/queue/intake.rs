@@ -69,6 +69,11 @@ impl Queue {
             return self.overflow(message, from_client, durable, context);
         }
 
+        if lane > 0 && self.definition.kind == QueueKind::Classic && !self.consumers.is_empty() {
+            // It overtakes only what waits, and earlier messages of this batch need not wait.
+            self.dispatch(context);
+        }
+
         let now_ms = context.now.clock_ms;
         self.backlog.open(id, stored, lane, &mut context.store);
         let deadline = own_deadline(self.definition.kind, &view, now_ms);

@@ -44,6 +44,19 @@ def test_an_urgent_message_overtakes_the_backlog_of_a_busy_consumer(ch):
     assert ch.delivery().text == "urgent"
 
 
+def test_a_burst_reaches_a_waiting_consumer_in_the_order_of_arrival(conn, ch):
+    queue, sender = ch.queue({"x-max-priority": 5}), conn.channel()
+    ch.qos(2)
+    ch.consume(queue)
+    burst = [sender.content_frames("", queue, str(priority), priority=priority) for priority in (0, 2, 1, 5)]
+    conn.write(b"".join(frame for frames in burst for frame in frames))
+    held = ch.deliveries(2)
+    ch.wait_for_depth(queue, 2)
+    for message in held:
+        ch.ack(message)
+    assert [message.text for message in held + ch.deliveries(2)] == ["0", "2", "5", "1"]
+
+
 def test_a_requeued_message_returns_to_the_front_of_its_own_priority(ch):
     queue = ch.queue({"x-max-priority": 5})
     put_ranked(ch, queue, a=2, b=2, c=1)
