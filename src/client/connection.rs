@@ -212,6 +212,10 @@ impl Connection {
 
     pub(super) fn after_news(&mut self, number: u16, handled: Handled, context: &mut Context) {
         if let Err(fault) = handled {
+            // Even if the socket is gone: nothing would come back for these frames, and the channel would never end.
+            if let Some(channel) = self.channels.get_mut(&number) {
+                channel.drop_deferred(&mut self.session);
+            }
             self.fail(fault, context);
         }
         if self.unflushed.last() != Some(&number) {

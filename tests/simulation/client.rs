@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 
 use leveret::amqp::{
-    ContentHeader, FieldTable, Frame, FrameKind, Method, PROTOCOL_HEADER, Properties, Table, Value,
+    ContentHeader, Deliver, FieldTable, Frame, FrameKind, Method, PROTOCOL_HEADER, Properties, Table, Value,
     write_content,
 };
 
@@ -230,10 +230,12 @@ impl Client {
     fn on_method(&mut self, payload: &[u8]) {
         let expect =
             |tag, redelivered| Some((Delivery { tag, redelivered, ..Delivery::default() }, u64::MAX));
+        // Its routing key need not be UTF-8.
+        if let Some(deliver) = Deliver::decode(payload) {
+            self.arriving = expect(deliver.delivery_tag, deliver.redelivered);
+            return;
+        }
         match Method::decode(payload).unwrap() {
-            Method::BasicDeliver { delivery_tag, redelivered, .. } => {
-                self.arriving = expect(delivery_tag, redelivered)
-            }
             Method::BasicGetOk { delivery_tag, redelivered, .. } => {
                 self.arriving = expect(delivery_tag, redelivered);
                 self.replies.push_back(payload.to_vec());

@@ -4,6 +4,7 @@ mod chaos;
 mod client;
 mod crashes;
 mod features;
+mod hang_ups;
 mod limits;
 mod model;
 mod scenario;
