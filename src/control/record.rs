@@ -101,6 +101,36 @@ pub fn write_for(step: &Step) -> Option<(Vec<u8>, Option<Record>)> {
     Some((new.as_ref().or(old.as_ref())?.key(), new))
 }
 
+/// Whether a stored object takes no other's id or name, and refers only to what it may.
+fn fits(change: &Change, topology: &Topology) -> bool {
+    let queue_in = |id, vhost| topology.queue_by_id(id).filter(|queue| queue.vhost == vhost);
+    match change {
+        Change::PutVhost(vhost) => topology.vhost_by_id(vhost.id).or(topology.vhost(&vhost.name)).is_none(),
+        Change::PutQueue(queue) => {
+            let namesake =
+                topology.queue(queue.vhost, &queue.name).filter(|_| queue.kind != QueueKind::Delay);
+            topology.queue_by_id(queue.id).or(namesake).is_none()
+        }
+        Change::PutExchange(exchange) => {
+            let ExchangeDefinition { id, vhost, ref name, delay_queue, .. } = **exchange;
+            let is_own = |queue: &Arc<QueueDefinition>| queue.kind == QueueKind::Delay && queue.name == *name;
+            topology.exchange_by_id(id).or(topology.exchange(vhost, name)).is_none()
+                && delay_queue.is_none_or(|queue| queue_in(queue, vhost).is_some_and(is_own))
+        }
+        Change::Bind(binding) => {
+            topology.exchange_by_id(binding.source).is_some_and(|source| match binding.destination {
+                Destination::Queue(id) => {
+                    queue_in(id, source.vhost).is_some_and(|it| it.kind != QueueKind::Delay)
+                }
+                Destination::Exchange(id) => {
+                    topology.exchange_by_id(id).is_some_and(|it| it.vhost == source.vhost)
+                }
+            })
+        }
+        _ => true,
+    }
+}
+
 impl Record {
     pub fn encode(&self) -> Vec<u8> {
         postcard::to_stdvec(self).expect("records encode")
@@ -110,11 +140,11 @@ impl Record {
     pub fn restore(encoded: &[u8], planner: &mut Planner) -> bool {
         let record = postcard::from_bytes::<Self>(encoded).ok();
         let change = record.and_then(|record| record.into_change(planner.topology()));
-        change.is_some_and(|change| planner.restore(change))
+        change.is_some_and(|change| fits(&change, planner.topology()) && planner.restore(change))
     }
 
     /// Keys sort so that a record comes after all that it depends on.
-    fn key(&self) -> Vec<u8> {
+    pub fn key(&self) -> Vec<u8> {
         let key = |class: u8, id: u64, name: &[u8]| [&[class][..], &id.to_be_bytes(), name].concat();
         match self {
             Self::Vhost { id, .. } => key(1, *id, b""),
@@ -318,5 +348,63 @@ impl Record {
                 Change::Bind(Arc::new(Binding { id, stored: true, source, destination, key, arguments }))
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::topology::FirstStart;
+
+    #[test]
+    fn a_record_that_takes_another_s_id_or_name_or_refers_to_nothing_is_refused() {
+        let mut planner = Planner::new(1);
+        let vhost = planner.first_start(&FirstStart::default()).unwrap().0;
+        let queue = |id, name: &str, kind: QueueKind| {
+            let (auto_delete, arguments, former_arguments) = Default::default();
+            Record::Queue {
+                id,
+                vhost,
+                name: name.into(),
+                kind: kind.name().into(),
+                auto_delete,
+                arguments,
+                former_arguments,
+            }
+        };
+        let exchange = |id, name: &str, delay_queue| {
+            let (auto_delete, internal, arguments) = Default::default();
+            Record::Exchange {
+                id,
+                vhost,
+                name: name.into(),
+                kind: "fanout".into(),
+                delay_queue,
+                auto_delete,
+                internal,
+                arguments,
+            }
+        };
+        let binding = |destination| {
+            let (to_exchange, key, arguments) = Default::default();
+            Record::Binding { id: 70, source: 60, to_exchange, destination, key, arguments }
+        };
+        let records = [
+            (queue(50, "a", QueueKind::Classic), true),
+            (queue(50, "b", QueueKind::Classic), false),
+            (queue(51, "a", QueueKind::Classic), false),
+            (queue(52, "a", QueueKind::Delay), true),
+            (exchange(60, "a", Some(50)), false),
+            (exchange(60, "a", Some(59)), false),
+            (exchange(60, "a", Some(52)), true),
+            (exchange(61, "b", Some(52)), false),
+            (exchange(61, "a", None), false),
+            (exchange(60, "b", None), false),
+            (binding(52), false),
+            (binding(50), true),
+        ];
+        for (index, (record, is_accepted)) in records.iter().enumerate() {
+            assert_eq!(Record::restore(&record.encode(), &mut planner), *is_accepted, "{index}");
+        }
     }
 }

@@ -50,11 +50,15 @@ fn wrap(target: Option<Target>, message: &Message) -> Message {
     Message::opaque(&[&id.to_le_bytes()[..], &[kind], message.as_bytes()].concat())
 }
 
-fn unwrap(record: &Message) -> (Option<Target>, Message) {
-    let (&[id @ .., kind], flat) =
-        record.view().body.split_first_chunk::<PREFIX_BYTES>().expect("`wrap` wrote it");
+/// `None` for a record that `wrap` cannot have written.
+fn unwrap(record: &Message) -> Option<(Option<Target>, Message)> {
+    let parts = record.view().body.split_first_chunk::<PREFIX_BYTES>();
+    let Some((&[id @ .., kind], flat)) = parts.filter(|(_, flat)| View::parse(flat).is_some()) else {
+        tracing::error!("a parked message makes no sense, and is lost");
+        return None;
+    };
     let target = Target { queue: QueueId(u64::from_le_bytes(id)), is_sole: kind == 2, needs_room: kind == 3 };
-    ((kind > 0).then_some(target), Message::from_flat(flat.to_vec()))
+    Some(((kind > 0).then_some(target), Message::from_flat(flat.to_vec())))
 }
 
 fn lane_number(target: Option<QueueId>) -> u32 {
@@ -204,7 +208,8 @@ impl Queue {
             && bytes < MAX_BATCH_BYTES
             && self.step()
         {
-            let (target, message) = unwrap(&entry.message);
+            // Without a target it is only settled.
+            let (target, message) = unwrap(&entry.message).unwrap_or_else(|| (None, entry.message.clone()));
             if let Some(Target { queue, needs_room, .. }) =
                 target.filter(|target| context.topology.queue_by_id(target.queue).is_some())
             {
@@ -251,7 +256,7 @@ impl Queue {
                 }
             };
             line.next = Some(entry.position + 1);
-            if self.park_anew(&unwrap(&entry.message).1, &entry, context) {
+            if unwrap(&entry.message).is_none_or(|(_, message)| self.park_anew(&message, &entry, context)) {
                 self.parking().settle(UNROUTED_LANE, span_of(&entry), &mut context.store);
             }
         }
@@ -282,6 +287,20 @@ impl Queue {
             self.park(None, message, durable, context);
         } else {
             self.count_drop(Loss::Unroutable, 1, context);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_was_wrapped_is_unwrapped() {
+        let whole = wrap(None, &Message::opaque(b""));
+        let body = whole.view().body;
+        for length in 0..=body.len() {
+            assert_eq!(unwrap(&Message::opaque(&body[..length])).is_some(), length == body.len());
         }
     }
 }

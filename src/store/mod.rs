@@ -24,6 +24,7 @@ mod recovery;
 mod salvage;
 mod segment;
 mod shelf;
+mod soundness;
 mod spill;
 #[cfg(test)]
 mod tests;

@@ -60,7 +60,7 @@ impl Name {
         let numbers: Vec<u64> = stem.split('-').map(|part| part.parse().ok()).collect::<Option<_>>()?;
         let journal = |generation, shard| JournalId { generation: generation as u32, shard: shard as u16 };
         let name = match (ending, &numbers[..]) {
-            ("generation", &[generation, shards]) => {
+            ("generation", &[generation @ 1..=u64::MAX, shards @ 1..=u64::MAX]) => {
                 Self::Generation { generation: generation as u32, shard_count: shards as u16 }
             }
             ("journal", &[generation, shard, number @ 1..=u64::MAX, salt]) => {

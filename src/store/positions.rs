@@ -101,9 +101,13 @@ impl Positions {
         } else if self.words.is_empty() {
             to - from
         } else {
-            let masks = masks(from - self.base..to - self.base);
-            masks.map(|(index, mask)| u64::from((self.words[index] & mask).count_ones())).sum()
+            self.ones_within(from..to)
         }
+    }
+
+    fn ones_within(&self, range: Range<u64>) -> u64 {
+        let masks = masks(range.start - self.base..range.end - self.base);
+        masks.map(|(index, mask)| u64::from((self.words[index] & mask).count_ones())).sum()
     }
 
     pub fn contains(&self, position: u64) -> bool {
@@ -127,6 +131,8 @@ impl Positions {
                     self.base <= self.start
                         && (self.end - self.base).div_ceil(64) == words
                         && self.count == ones
+                        && self.count == self.ones_within(self.start..self.end)
+                        && self.contains(self.start)
                 }
             }
     }

@@ -57,7 +57,8 @@ impl Survey {
             return Err(io::Error::other("the folder has messages, but its `.generation` file is missing"));
         }
         let (generation, shard_count) = newest.unwrap_or_default();
-        let replays = (0..shard_count).map(|shard| replay(disk, &names, JournalId { generation, shard }));
+        let replays =
+            (0..shard_count).map(|shard| replay(disk, &names, JournalId { generation, shard }, shard_count));
         Ok(Self { replays: replays.collect::<io::Result<_>>()?, names, generation })
     }
 
@@ -80,7 +81,7 @@ impl Survey {
     }
 }
 
-fn replay(disk: &dyn Disk, names: &[Name], id: JournalId) -> io::Result<Replay> {
+fn replay(disk: &dyn Disk, names: &[Name], id: JournalId, shard_count: u16) -> io::Result<Replay> {
     let (mut files, mut stop) = (Vec::new(), None::<Stop>);
     for name in names {
         match *name {
@@ -90,7 +91,7 @@ fn replay(disk: &dyn Disk, names: &[Name], id: JournalId) -> io::Result<Replay> 
             Name::Stop { journal } if journal == id => {
                 let name = name.to_string();
                 let bytes = fetch(disk, &name, 0..disk.length(&name)?)?;
-                stop = Record::at(&bytes, 0, 0, 0).and_then(|record| record.decode());
+                stop = Record::at(&bytes, 0, 0, 0).and_then(|record| record.decode()).filter(Stop::is_sound);
             }
             _ => {}
         }
@@ -99,6 +100,9 @@ fn replay(disk: &dyn Disk, names: &[Name], id: JournalId) -> io::Result<Replay> 
     if files.is_empty() {
         let name = format!("{}-{}-*.journal", id.generation, id.shard);
         replay.damage.push(Damage::in_journal(&name, "the shard's journal is missing", None));
+    }
+    for (key, _) in replay.lanes.extract_if(.., |key, _| key.queue.shard(shard_count) != id.shard) {
+        replay.damage.push(Damage::in_journal(&files[0].name, "it has a lane of another shard", Some(key)));
     }
     match stop.filter(|stop| stop.last_sequence == replay.tail.last_sequence) {
         None => replay.lanes.values_mut().for_each(|lane| lane.delivered_before = lane.end),

@@ -12,6 +12,7 @@ use super::names::Name;
 use super::positions::Positions;
 use super::recovery::Survey;
 use super::segment::{ArchivedStored, Chunk, Layout, Stored, label_of};
+use super::soundness::{NUMBER_LIMIT, SEGMENT_POSITIONS_MAX};
 use super::{LaneKey, record};
 use crate::message::{QueueId, View};
 
@@ -83,7 +84,9 @@ fn extend(disk: &dyn Disk, key: LaneKey, summary: &mut Summary) -> io::Result<u6
     let (mut body_bytes, mut is_chunk_open) = (0, false);
     for record in record::walk(&bytes, layout.salt, base.into()) {
         let (offset, end) = (base + record.place.start as u32, base + record.place.end as u32);
-        if let Some(label) = label_of(&record).filter(|label| label.position >= layout.end) {
+        let limit = if layout.chunks.is_empty() { u64::MAX } else { layout.first + SEGMENT_POSITIONS_MAX };
+        let expected = layout.end..limit.min(NUMBER_LIMIT - 1);
+        if let Some(label) = label_of(&record).filter(|label| expected.contains(&label.position)) {
             if layout.chunks.is_empty() {
                 layout.first = label.position;
             }

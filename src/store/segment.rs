@@ -230,7 +230,10 @@ impl<'a> Reader<'a> {
     fn fetch(&self, range: Range<u32>) -> io::Result<Bytes> {
         let start = self.extent.records.start;
         match &self.all_records {
-            Some(all) => Ok(all.slice((range.start - start) as usize..(range.end - start) as usize)),
+            Some(all) => {
+                let place = |offset: u32| all.len().min((offset - start) as usize);
+                Ok(all.slice(place(range.start)..place(range.end)))
+            }
             None => fetch(self.disk, &self.name, range.start.into()..range.end.into()),
         }
     }
@@ -254,12 +257,11 @@ impl<'a> Reader<'a> {
             }
             // A write that is tried again has the same salt and offset. A disk that then loses the second try
             // leaves intact records of the first, which may be of other messages.
-            if !index.iter().all(|(position, offset)| {
-                self.extent.positions.contains(position) && records.contains(offset)
-            }) {
-                index.clear();
-            }
-            self.index = Some(index);
+            let is_sound = index.is_sorted_by(|one, next| one.0 < next.0 && one.1 < next.1)
+                && index
+                    .iter()
+                    .all(|place| self.extent.positions.contains(&place.0) && records.contains(&place.1));
+            self.index = Some(if is_sound { index } else { Vec::new() });
         }
         Ok(self.index.as_deref().unwrap_or_default())
     }
@@ -281,9 +283,12 @@ impl<'a> Reader<'a> {
             }
         }
         let bytes = self.fetch(records.clone())?;
+        let mut expected = positions.clone();
         let found = record::walk(&bytes, salt, records.start.into()).filter_map(|record| {
+            let label = label_of(&record).filter(|label| expected.contains(&label.position))?;
+            expected.start = label.position + 1;
             let place = (record.place.end - record.bytes.len()) as u32..record.place.end as u32;
-            Some(Found { label: label_of(&record)?, place })
+            Some(Found { label, place })
         });
         Ok(Run { positions, found: found.collect(), bytes })
     }

@@ -11,6 +11,8 @@ use crate::message::{Message, Span};
 use crate::store::{self, Lane, Read, Store};
 
 const FIRST_BLOCK: u64 = 1;
+/// Far more than any table holds.
+const ENTRIES_MAX: u64 = 1 << 22;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Header {
@@ -28,9 +30,13 @@ impl Header {
         Message::opaque(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>())
     }
 
+    /// One that makes no sense is as good as lost: the run is empty.
     fn decode(record: &[u8]) -> Self {
         let mut words = record.as_chunks().0.iter().copied().map(u64::from_le_bytes);
         let [entries, block_entries, buckets] = [(); 3].map(|()| words.next().unwrap_or(0));
+        if block_entries == 0 || entries.max(block_entries).max(buckets) > ENTRIES_MAX {
+            return Self::default();
+        }
         Self { entries, block_entries, buckets, ends: Marks(words.collect()) }
     }
 
@@ -200,5 +206,18 @@ impl Run {
             self.head.entries.shrink_to(2 * self.head.entries.len());
         }
         self.head.blocks.is_empty() && self.layout.is_read_through(&self.head)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_that_makes_no_sense_leaves_the_run_empty() {
+        for (entries, block_entries, expected) in [(9, 4, 9), (9, 0, 0), (u64::MAX, 4, 0), (9, u64::MAX, 0)] {
+            let record = Header { entries, block_entries, ..Header::default() }.encode();
+            assert_eq!(Header::decode(record.view().body).entries, expected);
+        }
     }
 }

@@ -230,9 +230,8 @@ impl Disk for MemoryDisk {
     }
 
     fn map(&self, name: &str, range: Range<u64>) -> io::Result<Bytes> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.read(name, range.start, &mut bytes)?;
-        Ok(bytes.into())
+        let (mut state, range) = (self.state(), range.start as usize..range.end as usize);
+        Ok(Bytes::copy_from_slice(state.content(name)?.current.get(range).ok_or(ErrorKind::UnexpectedEof)?))
     }
 
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {

@@ -73,7 +73,8 @@ pub fn allow(kind: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
 }
 
-/// Reads a range of a file that may be damaged: what is missing or unreadable comes back as zeros.
+/// Reads a range of a file that may be damaged: what is unreadable comes back as zeros, and what is
+/// past its end not at all.
 pub fn fetch(disk: &dyn Disk, name: &str, range: Range<u64>) -> io::Result<bytes::Bytes> {
     fetch_counting(disk, name, range, &mut 0)
 }
@@ -111,12 +112,11 @@ pub fn fetch_counting(
     if !whole.as_ref().is_err_and(is_damage) {
         return whole;
     }
-    let length = range.end.saturating_sub(range.start) as usize;
     let end = match disk.length(name) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => 0,
         length => length?.min(range.end),
     };
-    let mut bytes = vec![0; length];
+    let mut bytes = vec![0; end.saturating_sub(range.start) as usize];
     let mut offset = range.start;
     while offset < end {
         let next = (offset + 1).next_multiple_of(BLOCK_BYTES as u64).min(end);

@@ -8,11 +8,10 @@ use bytes::Bytes;
 
 use super::fact::{Fact, GROUP_HEADER_BYTES, GroupHeader, GroupPlace, LaneFact, Stop, Summary};
 use super::{JournalFile, Tail};
-use crate::message::View;
 use crate::store::check::Damage;
 use crate::store::disk::{BLOCK_BYTES, Disk, fetch, fetch_counting};
 use crate::store::record::{self, Record};
-use crate::store::segment::record_bytes;
+use crate::store::segment::{Layout, record_bytes};
 use crate::store::{LaneKey, Tally};
 
 /// Something that is true, with the number of the file that says so.
@@ -52,7 +51,8 @@ pub struct Replay {
 }
 
 fn header_at(bytes: &[u8], offset: usize, file: &JournalFile) -> Option<GroupHeader> {
-    Record::at(bytes, offset, file.salt, 0)?.decode()
+    let header: GroupHeader = Record::at(bytes, offset, file.salt, 0)?.decode()?;
+    header.is_sound_at(file.number, offset as u64).then_some(header)
 }
 
 /// A group's intact facts, and the places where others should be.
@@ -103,7 +103,7 @@ impl Replay {
                 let end = offset.saturating_add(header.place.length.max(1) as usize).min(bytes.len());
                 let (facts, holes) = parse(&bytes[offset..end], &header.place);
                 if holes.is_empty() {
-                    replay.apply_group(&facts, file.number);
+                    replay.apply_group(&facts, file);
                     replay.pass(&header);
                 } else {
                     broken = Some(header);
@@ -161,11 +161,11 @@ impl Replay {
                 format!("{} bytes at offset {} are damaged", hole.len(), place.offset + hole.start as u64);
             self.damage.push(Damage::in_journal(&file.name, &cause, lane));
         }
-        self.apply_group(&facts, file.number);
+        self.apply_group(&facts, file);
         Ok(())
     }
 
-    fn apply_group(&mut self, facts: &[Record], file: u32) {
+    fn apply_group(&mut self, facts: &[Record], file: &JournalFile) {
         let (mut latest, mut expected_start) = (None, GROUP_HEADER_BYTES);
         for record in facts {
             if record.place.start != expected_start {
@@ -173,11 +173,31 @@ impl Replay {
                 latest = None;
             }
             expected_start = record.place.end;
-            let Some(LaneFact { lane, fact }) = record.decode() else { continue };
-            if matches!(fact, Fact::Message { .. }) {
-                latest = View::parse(record.bytes).map(|_| Bytes::copy_from_slice(record.bytes));
+            let Some(LaneFact { lane, fact }) =
+                record.decode().filter(|it: &LaneFact| it.is_sound(record.bytes))
+            else {
+                self.damage.push(Damage::in_journal(&file.name, "a record makes no sense", None));
+                latest = None;
+                continue;
+            };
+            match &fact {
+                Fact::Message { .. } => latest = Some(Bytes::copy_from_slice(record.bytes)),
+                Fact::Segment { summary, .. } => self.drop_overlapped(lane.into(), &summary.layout, file),
+                _ => {}
             }
-            self.apply(lane.into(), fact, latest.as_ref(), file);
+            self.apply(lane.into(), fact, latest.as_ref(), file.number);
+        }
+    }
+
+    /// Only if a lane's removal was lost can a segment overlap another. The later one holds.
+    fn drop_overlapped(&mut self, key: LaneKey, layout: &Layout, file: &JournalFile) {
+        let Some(LaneState { segments, .. }) = self.lanes.get_mut(&key) else { return };
+        let from = segments.range(..layout.first).next_back().map_or(layout.first, |(&first, _)| first);
+        let overlaps = |&first: &u64, other: &mut Stated<Summary>| {
+            first != layout.first && layout.first < other.value.layout.end
+        };
+        if segments.extract_if(from..layout.end, overlaps).count() > 0 {
+            self.damage.push(Damage::in_journal(&file.name, "two segments overlap", Some(key)));
         }
     }
 
@@ -191,7 +211,7 @@ impl Replay {
         };
         let gone = match fact {
             Fact::Message { position, stamp_ms } | Fact::SameMessage { position, stamp_ms } => {
-                reach(position.saturating_add(1));
+                reach(position + 1);
                 if let Some(flat) = latest.cloned() {
                     self.messages
                         .insert((key, position), Stated { value: Replayed { stamp_ms, flat }, file });
@@ -202,21 +222,18 @@ impl Replay {
             Fact::Settled { first, end, shelved_bytes } => {
                 let freed =
                     std::mem::replace(&mut lane.shelved_bytes, shelved_bytes).saturating_sub(shelved_bytes);
-                let span = Tally { count: end.saturating_sub(first), body_bytes: freed };
+                let span = Tally { count: end - first, body_bytes: freed };
                 let from = lane.segments.range(..=first).next_back().map_or(first, |(&start, _)| start);
                 let is_emptied = |_: &u64, segment: &mut Stated<Summary>| {
                     let removed = span.share(segment.value.live.remove(first..end));
                     segment.value.dead_bytes += record_bytes(removed);
                     segment.value.live.count() == 0
                 };
-                lane.segments.extract_if(from..end.max(from), is_emptied).for_each(drop);
-                first..end.max(first)
+                lane.segments.extract_if(from..end, is_emptied).for_each(drop);
+                first..end
             }
             Fact::Segment { summary, shelved_bytes } => {
                 let positions = summary.layout.first..summary.layout.end;
-                if !summary.live.is_sound(positions.clone()) {
-                    return;
-                }
                 reach(positions.end);
                 lane.shelved_bytes = shelved_bytes;
                 lane.segments.insert(positions.start, Stated { value: *summary, file });
@@ -239,7 +256,12 @@ impl Replay {
             self.damage.push(Damage::in_journal(&first.name, "the file before it is missing", None));
         }
         for ((key, position), message) in std::mem::take(&mut self.messages) {
-            let messages = &mut self.lanes.entry(key).or_default().messages;
+            let LaneState { messages, segments, .. } = self.lanes.entry(key).or_default();
+            let is_below =
+                segments.last_key_value().is_some_and(|(_, last)| position < last.value.layout.end);
+            if is_below && self.damage.is_empty() {
+                self.damage.push(Damage::in_journal(&files[0].name, "a segment is missing", Some(key)));
+            }
             messages.reserve_exact(usize::from(messages.is_empty()));
             messages.push((position, message));
         }

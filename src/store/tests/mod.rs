@@ -2,6 +2,7 @@
 
 mod damage;
 mod model;
+mod nonsense;
 mod rig;
 mod room;
 mod simulation;
