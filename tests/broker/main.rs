@@ -2,12 +2,14 @@
 
 mod access;
 mod api;
+mod backup;
 mod buffers;
 mod commands;
 mod configuration;
 mod crossings;
 mod durability;
 mod guards;
+mod kept;
 mod layering;
 mod lifecycle;
 mod limits;

@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test binary uses only a part")]
 
 pub mod certificates;
+pub mod format;
 pub mod http;
 pub mod wire;
 
