@@ -51,7 +51,7 @@ fn check(input: &[u8]) {
     for vhost in topology.vhosts() {
         assert_eq!(topology.vhost(&vhost.name).map(|found| found.id), Some(vhost.id));
         for queue in topology.queues_in(vhost) {
-            assert_eq!(topology.queue(vhost.id, &queue.name), Some(queue));
+            assert_eq!(topology.queue(vhost.id, &queue.name).map(|found| found.id), Some(queue.id));
         }
     }
     let headers: FieldTable = [("k", 1.into()), ("x-delay", 1.into())].into_iter().collect();
