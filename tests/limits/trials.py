@@ -3,7 +3,9 @@
 import json
 import socket
 import time
+from base64 import b64encode
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -68,6 +70,12 @@ def api(broker: Leveret, method: str, path: str, body: object = None) -> Any:
     status, text = broker.request(method, f"/api/{path}", body, PATIENCE)
     assert status < 300, (status, text[:300])
     return json.loads(text or "null")
+
+
+def status_of_head(broker: Leveret, line: bytes, headers: bytes) -> int:
+    with socket.create_connection(("127.0.0.1", broker.http_port), PATIENCE) as stream:
+        stream.sendall(line + b" HTTP/1.1\r\n" + headers + b"\r\n")
+        return int(stream.recv(12)[9:])
 
 
 def rests_at(broker: Leveret, **expected: int) -> None:
@@ -224,18 +232,18 @@ def http_gets(broker: Leveret) -> None:
 
 @capped(512, 20)
 def http_upload(broker: Leveret) -> None:
-    for size, expected in ((128 * MIB, 204), (128 * MIB + 1, 400)):
-        status, text = broker.request("POST", "/api/definitions", b'{"queues": []}'.ljust(size), PATIENCE)
-        assert status == expected, (status, text)
+    api(broker, "POST", "definitions", b'{"queues": []}'.ljust(128 * MIB))
+    # The refusal comes before the body, so none is sent.
+    headers = b"Authorization: Basic %s\r\nContent-Length: %d\r\n" % (
+        b64encode(b"guest:guest"),
+        128 * MIB + 1,
+    )
+    assert status_of_head(broker, b"POST /api/definitions", headers) == 400
 
 
 @capped(64, 5)
 def http_heads(broker: Leveret) -> None:
-    def status(headers: bytes) -> int:
-        with socket.create_connection(("127.0.0.1", broker.http_port), PATIENCE) as stream:
-            stream.sendall(b"GET /healthz HTTP/1.1\r\n" + headers + b"\r\n")
-            return int(stream.recv(12)[9:])
-
+    status = partial(status_of_head, broker, b"GET /healthz")
     assert [status(b"X: x\r\n" * count) for count in (100, 101)] == [200, 431]
     # Past the limit, a head that arrives in one read may still pass.
     assert [status(b"X: %s\r\n" % (b"x" * size)) for size in (407 << 10, 900 << 10)] == [200, 431]
