@@ -49,8 +49,8 @@ def gather(crowd: Crowd) -> None:
         crowd.employ(crowd.ending, clients.consume, sink)
     for work in (clients.make_calls, clients.stall, clients.stall, clients.churn, clients.change_policies):
         crowd.employ(crowd.draining, work)
-    for work in (clients.answer_calls, clients.operate, clients.watch):
-        crowd.employ(crowd.ending, work)
+    for service in (clients.answer_calls, clients.operate, clients.watch):
+        crowd.employ(crowd.ending, service)
 
 
 def leftovers(rig: Rig) -> dict[str, int]:
