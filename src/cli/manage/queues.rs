@@ -59,7 +59,12 @@ impl Command {
         let count =
             |queue, field| Outcome::Ok(cell(session.api.get(&session.item("queues", queue))?.get(field)));
         match self {
-            Self::List => session.list(&session.all("queues"), COLUMNS),
+            Self::List if session.options.json => session.list(&session.all("queues"), COLUMNS),
+            Self::List => {
+                // Reading every field of many queues would take most of the time.
+                let fields: Vec<_> = COLUMNS.iter().map(|(_, pointer)| &pointer[1..]).collect();
+                session.list(&format!("{}?columns={}", session.all("queues"), fields.join(",")), COLUMNS)
+            }
             Self::Tool(tool) => tool.run(session),
             Self::Show { queue } => session.show(&session.item("queues", &queue)),
             Self::Declare { queue, mut arguments, kind, transient, auto_delete } => {
