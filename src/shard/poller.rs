@@ -33,6 +33,10 @@ const SPIN: Duration = Duration::from_micros(50);
 /// After each spin in vain it sleeps at once for twice as many waits, up to this many.
 const MOST_WAITS_WITHOUT_SPIN: u32 = 128;
 
+/// A yield that lasts longer went to a busy neighbour. There is then none for so many times as long.
+const LONG_ABSENCE: Duration = Duration::from_micros(500);
+const ABSENCE_PAYBACK: u32 = 20;
+
 /// The epoll set's data for each descriptor. A socket's is its key.
 const FIRST_LISTENER: u64 = 1 << 32;
 const TIMER: u64 = u64::MAX - 1;
@@ -66,6 +70,7 @@ pub struct Poller {
     spin: Option<Backoff>,
     /// The reactor's watch on the epoll set, kept until it reports.
     watch: PollState,
+    next_yield: Instant,
 }
 
 #[derive(Default)]
@@ -123,6 +128,7 @@ impl Poller {
             clock,
             spin: may_spin.then(Backoff::default),
             watch: PollState::default(),
+            next_yield: Instant::now(),
         };
         // Neither needs reading: each write and each expiry is an edge.
         poller.add(&poller.bell.eventfd, BELL, EpollFlags::EPOLLIN)?;
@@ -162,6 +168,7 @@ impl Poller {
     /// Gathers the news. Unless the shard is `busy`, waits for some.
     pub async fn wait(&mut self, busy: bool, reactor_has_work: bool) {
         if reactor_has_work {
+            self.make_way();
             let sleeps = !busy && self.bell.may_sleep(IN_REACTOR);
             self.visit_reactor(sleeps).await;
             self.collect(false);
@@ -172,6 +179,19 @@ impl Poller {
         }
         // A swap, so that the turn sees all that was done before the last ring.
         self.bell.state.swap(AWAKE, Ordering::SeqCst);
+    }
+
+    /// The kernel finishes a write on a worker thread of the core that takes the disk's interrupts. Behind a shard
+    /// that seldom sleeps, that thread and all confirms would wait for the scheduler's next tick.
+    fn make_way(&mut self) {
+        let began = Instant::now();
+        if began >= self.next_yield {
+            std::thread::yield_now();
+            let away = began.elapsed();
+            if away > LONG_ABSENCE {
+                self.next_yield = began + away * ABSENCE_PAYBACK;
+            }
+        }
     }
 
     /// True if news came.

@@ -215,6 +215,10 @@ impl<'a> Session<'a> {
         };
         let sleep_ns =
             wake_ns.min(deadline_ns).min(self.last_tick.time_ns + TICK_NS).saturating_sub(before_ns);
+        if sleep_ns == 0 && !had_work {
+            // The kernel's worker that finishes the broker's disk writes may be waiting for this core.
+            std::thread::yield_now();
+        }
         match self.poll.poll(&mut self.events, Some(Duration::from_nanos(sleep_ns))) {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(()),
             result => result?,
