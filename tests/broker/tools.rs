@@ -207,7 +207,8 @@ fn an_interrupted_move_leaves_each_message_in_one_queue() {
     desk.fill("from", 300);
     let mut moving = desk.command("queue move from to --rate 5").stdout(Stdio::null()).spawn().unwrap();
     eventually("some have moved", || (desk.wire.count("to") > 1).then_some(()));
-    kill_process(Pid::from_child(&moving), Signal::INT).unwrap();
+    // Not SIGINT, which a shell's background jobs ignore, and their children too.
+    kill_process(Pid::from_child(&moving), Signal::TERM).unwrap();
     assert!(!moving.wait().unwrap().success() && desk.wire.count("from") > 0);
     desk.text("queue move from to");
     desk.wait_for("to", 300);
