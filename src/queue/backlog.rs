@@ -334,14 +334,13 @@ impl Backlog {
             }
         }
         let mut from = from.max(store.cursor(level.lane));
-        loop {
-            match store.scan(level.lane, from) {
-                Read::Ready(entry) if level.withheld.contains_key(&entry.position) => {
-                    from = entry.position + 1
-                }
-                read => return read,
-            }
+        // Passed over unread: each try starts here again, and they may not fit the store's cache together.
+        while let Some(leaving) = store.first_live(level.lane, from)
+            && level.withheld.contains_key(&leaving)
+        {
+            from = leaving + 1;
         }
+        store.scan(level.lane, from)
     }
 
     /// The position after `count` ready messages from `from` on, and how many there really were.

@@ -44,6 +44,11 @@ fn promises_hold() {
 }
 
 #[test]
+fn a_move_gets_past_more_leaving_messages_than_the_cache_holds() {
+    run(700_503, Sabotage::default()).1.unwrap();
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..3 {
         assert!(run(seed, Sabotage::default()) == run(seed, Sabotage::default()), "seed {seed}");
