@@ -1,4 +1,5 @@
-//! Blocks publishers while memory or disk is low. Only traffic, or a raised alarm, makes it look.
+//! Blocks publishers while memory or disk is low, and declares while memory is. Only traffic, an operator's
+//! change or a raised alarm makes it look.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
@@ -136,6 +137,7 @@ impl Monitor {
             let readings = self.gauges.read();
             if readings.alarm() != alarm {
                 alarm = readings.alarm();
+                let _ = self.commands.send(Command::SetMemoryLow(readings.memory_alarm()));
                 self.mailboxes.broadcast(|_| Envelope::Alarm(alarm.map(Arc::from)));
                 log(&readings);
             }

@@ -105,7 +105,10 @@ impl Handle {
             Box::new(|stored| _ = sender.send(stored.map_err(E::from).and(result)))
         })));
         let stopping = |_| Refusal::new(ReplyCode::InternalError, "the broker is stopping");
-        receiver.await.map_err(stopping)?
+        let result = receiver.await.map_err(stopping)?;
+        // These changes take memory too, and no shard reports them as traffic.
+        let _ = self.0.signals.try_send(Signal::Check);
+        result
     }
 
     /// Returns once clients have sent something since it last returned. For one waiter only.

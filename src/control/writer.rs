@@ -28,6 +28,7 @@ pub enum Command {
     Request(Request, Option<ReplyTo>),
     Work(Work),
     SaveClockOffset(i64),
+    SetMemoryLow(bool),
     Stop,
 }
 
@@ -73,6 +74,7 @@ impl Writer {
                 Some(Command::SaveClockOffset(offset_ms)) => {
                     unsaved_offset_ms = self.save_clock_offset(Some(offset_ms))?
                 }
+                Some(Command::SetMemoryLow(is_low)) => self.planner.blocking_write().set_memory_low(is_low),
                 Some(Command::Stop) => return Ok(()),
                 Some(Command::Request(..)) | None => {}
             }

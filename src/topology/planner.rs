@@ -24,6 +24,7 @@ pub struct Planner {
     next_id: u64,
     queues_per_shard: Vec<usize>,
     argument_bytes: usize,
+    is_memory_low: bool,
     exclusive_queues: HashMap<ConnectionId, BTreeSet<QueueId>>,
     admitted: HashMap<ConnectionId, (VhostId, Arc<str>)>,
     connections_per_vhost: HashMap<VhostId, u32>,
@@ -41,6 +42,7 @@ impl Planner {
             next_id: 1,
             queues_per_shard: vec![0; usize::from(shard_count)],
             argument_bytes: 0,
+            is_memory_low: false,
             exclusive_queues: HashMap::default(),
             admitted: HashMap::default(),
             connections_per_vhost: HashMap::default(),
@@ -62,6 +64,11 @@ impl Planner {
     /// After a restart: gives out no id below `first_free`.
     pub fn skip_ids(&mut self, first_free: u64) {
         self.next_id = self.next_id.max(first_free);
+    }
+
+    /// While it is, nothing new can be declared. The limits on counts allow more than a machine holds.
+    pub fn set_memory_low(&mut self, is_low: bool) {
+        self.is_memory_low = is_low;
     }
 
     /// Brings back a stored object, after those it depends on. What policies give it is worked out anew.
@@ -104,6 +111,12 @@ impl Planner {
     pub fn plan(&mut self, request: &Request) -> Outcome {
         match self.topology.decide(request)? {
             Decision::Nothing(reply) => return Ok(reply),
+            Decision::CreateQueue(_) | Decision::CreateExchange { .. } | Decision::Bind(_)
+                if self.is_memory_low =>
+            {
+                let text = "the broker is low on memory, and takes no new queue, exchange or binding";
+                return Err(Refusal::new(ReplyCode::ResourceError, text));
+            }
             Decision::CreateQueue(mut queue) => {
                 self.check_room_for(&queue.arguments)?;
                 if queue.name.is_empty() {

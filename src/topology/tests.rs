@@ -432,3 +432,13 @@ fn global_parameters_are_limited_in_number_and_size() {
     let large = "1".repeat(limits::TOTAL_PARAMETER_BYTES);
     assert_refused(planner.put_parameter("0", &large), ReplyCode::PreconditionFailed, "bytes of global");
 }
+
+#[test]
+fn declares_go_on_once_memory_is_no_longer_low() {
+    let mut planner = Planner::new(1);
+    let request = declare_queue(planner.first_start(&FirstStart::default()).unwrap(), "q", &[]);
+    planner.set_memory_low(true);
+    assert_refused(planner.plan(&request), ReplyCode::ResourceError, "low on memory");
+    planner.set_memory_low(false);
+    planner.plan(&request).unwrap();
+}

@@ -3,8 +3,8 @@
 use leveret::amqp::{Array, FieldTable, Method, Properties, Value, write_content};
 use serde_json::json;
 
-use crate::support::Broker;
 use crate::support::wire::{Wire, declaration};
+use crate::support::{Broker, Launch};
 
 const TEN_YEARS_MS: usize = 315_360_000_000;
 
@@ -193,4 +193,26 @@ fn the_http_api() {
     assert_http_limit(&broker, 1024, |size| {
         (format!("GET /api/queues?name={}", "n".repeat(size)), String::new())
     });
+}
+
+#[test]
+fn a_memory_alarm_refuses_only_what_adds_to_the_topology() {
+    let broker = Launch::new(1).config("disk_free_limit.absolute = 1000000GB").start();
+    broker.await_log("low on disk");
+    broker.wire().declare("old");
+    let broker = broker.stop().file("rabbitmq.conf", "vm_memory_high_watermark.absolute = 1MB").start();
+    broker.await_log("low on memory");
+
+    let api = broker.api();
+    assert_eq!(refusal(broker.wire().send(declaration("new", false, false))), Some(506));
+    for line in
+        ["PUT /api/queues/%2F/new", "PUT /api/exchanges/%2F/new", "POST /api/bindings/%2F/e/amq.topic/q/old"]
+    {
+        assert!(api.expect(503, line, json!({})).text.contains("low on memory"));
+    }
+    let mut wire = broker.wire();
+    wire.declare("old");
+    wire.consume("old", false);
+    api.expect(200, "GET /api/aliveness-test/%2F", "");
+    api.expect(204, "DELETE /api/queues/%2F/old", "");
 }

@@ -112,9 +112,12 @@ def test_find_a_consumer_and_disconnect_it(console, broker, vhost):
         channel.start_consuming()
 
 
-def test_on_a_phone_an_alarm_shows_its_cause_and_signing_in_keeps_the_address(browser):
-    with running_broker("vm_memory_high_watermark.absolute = 1MB") as broker:
-        broker.api("PUT", "queues", "/", "q" * 255, durable=True)
+def test_on_a_phone_an_alarm_shows_its_cause_and_signing_in_keeps_the_address(browser, tmp_path):
+    # The alarm would refuse a declare. Naming a password keeps guest beside the definitions.
+    definitions = tmp_path / "definitions.json"
+    definitions.write_text(json.dumps({"queues": [{"vhost": "/", "name": "q" * 255, "durable": True}]}))
+    configuration = f"load_definitions = {definitions}\ndefault_pass = guest\n"
+    with running_broker(configuration + "vm_memory_high_watermark.absolute = 1MB") as broker:
         console = Console(browser.new_page(viewport={"width": 360, "height": 700}), broker)
         console.open("queue", vhost="/", queue="q" * 255)
         console.fill({"User name": "guest", "Password": "wrong"})
