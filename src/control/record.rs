@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::amqp::FieldTable;
+use crate::amqp::{FieldTable, Refusal};
 use crate::message::QueueId;
 use crate::routing::ExchangeKind;
 use crate::topology::{
@@ -129,6 +129,14 @@ fn fits(change: &Change, topology: &Topology) -> bool {
         }
         _ => true,
     }
+}
+
+/// A later library or limit may refuse a pattern that was stored, and the folder must open all the same.
+fn stored_pattern(text: &str, compiled: Result<Pattern, Refusal>, owner: impl FnOnce() -> String) -> Pattern {
+    compiled.unwrap_or_else(|refusal| {
+        tracing::warn!(of = ?owner(), cause = ?refusal.text, "a stored pattern matches nothing until it is replaced");
+        Pattern::matching_nothing(text)
+    })
 }
 
 impl Record {
@@ -279,29 +287,34 @@ impl Record {
                 Change::PutUser(Arc::new(User { name, password, tags, max_connections, max_channels }))
             }
             Self::Permission { vhost, user, configure, write, read } => {
-                let [configure, write, read] =
-                    [configure, write, read].map(|text| Pattern::permission(&text).ok());
-                let (configure, write, read) = (configure?, write?, read?);
-                Change::PutPermission(Arc::new(Permission {
-                    user,
-                    vhost: VhostId(vhost),
-                    configure,
-                    write,
-                    read,
-                }))
+                let vhost = VhostId(vhost);
+                let owner = || topology.describe("the permission of user", vhost, &user);
+                let [configure, write, read] = [configure, write, read]
+                    .map(|text| stored_pattern(&text, Pattern::permission(&text), owner));
+                Change::PutPermission(Arc::new(Permission { user, vhost, configure, write, read }))
             }
             Self::TopicPermission { vhost, user, exchange, write, read } => {
                 let vhost = VhostId(vhost);
-                let compile = |text| Pattern::topic_permission(text, &user, topology.vhost_name(vhost)).ok();
-                let (write, read) = (compile(&write)?, compile(&read)?);
+                let owner = || topology.describe("a topic permission of user", vhost, &user);
+                let [write, read] = [write, read].map(|text| {
+                    stored_pattern(
+                        &text,
+                        Pattern::topic_permission(&text, &user, topology.vhost_name(vhost)),
+                        owner,
+                    )
+                });
                 Change::PutTopicPermission(Arc::new(TopicPermission { user, vhost, exchange, write, read }))
             }
             Self::Policy { vhost, operator, name, pattern, apply_to, priority, definition } => {
+                let vhost = VhostId(vhost);
+                let owner =
+                    || topology.describe(if operator { "operator policy" } else { "policy" }, vhost, &name);
+                let pattern = stored_pattern(&pattern, Pattern::new(&pattern), owner);
                 Change::PutPolicy(Arc::new(Policy {
-                    vhost: VhostId(vhost),
+                    vhost,
                     class: if operator { PolicyClass::Operator } else { PolicyClass::User },
                     name,
-                    pattern: Pattern::new(&pattern).ok()?,
+                    pattern,
                     apply_to: ApplyTo::from_name(&apply_to)?,
                     priority,
                     definition,

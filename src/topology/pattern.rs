@@ -20,6 +20,7 @@ pub struct Pattern {
 enum Matcher {
     Everything,
     Empty,
+    Nothing,
     Expression(Arc<Expression>),
 }
 
@@ -46,6 +47,11 @@ impl Pattern {
         let (user, vhost) = (fancy_regex::escape(user), fancy_regex::escape(vhost));
         let expanded = source.replace("{username}", &user).replace("{vhost}", &vhost);
         Ok(Self { source: source.into(), ..Self::permission(&expanded)? })
+    }
+
+    /// Stands in for a stored pattern that no longer compiles.
+    pub fn matching_nothing(source: &str) -> Self {
+        Self { source: source.into(), matcher: Matcher::Nothing }
     }
 
     fn compile(source: &str, expression: &str) -> Result<Self, Refusal> {
@@ -96,6 +102,7 @@ impl Pattern {
         match &self.matcher {
             Matcher::Everything => Some(true),
             Matcher::Empty => Some(name.is_empty()),
+            Matcher::Nothing => Some(false),
             Matcher::Expression(expression) => expression.regex.is_match(name).ok(),
         }
     }

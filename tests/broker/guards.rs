@@ -4,11 +4,12 @@ use std::io::{BufRead, BufReader, Write};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use leveret::amqp::{Method, Properties, TableWriter};
+use leveret::amqp::{FieldTable, Method, Properties, TableWriter};
+use leveret::control::{self, Record};
 use serde_json::json;
 
 use crate::support::Broker;
-use crate::support::wire::{Wire, connect};
+use crate::support::wire::{Wire, connect, declaration};
 
 /// Publishes with one more key, in `CC` or `BCC`.
 fn publish_copy(wire: &mut Wire, exchange: &str, key: &str, header: &str, copy: &str) {
@@ -83,4 +84,57 @@ fn a_request_whose_user_is_deleted_before_its_body_arrives_is_refused() {
     stream.write_all(body.as_bytes()).unwrap();
     assert_eq!(statuses.next().unwrap(), "HTTP/1.1 401 Unauthorized");
     admin.expect(404, "GET /api/users/late", "");
+}
+
+#[test]
+fn a_stored_pattern_that_no_longer_compiles_is_kept_and_logged_and_matches_nothing() {
+    const BROKEN: &str = ".*|(";
+    let broker = Broker::start(1);
+    broker.wire().declare("q");
+    let launch = broker.stop();
+    let path = launch.path("data/topology.redb");
+    let vhost = control::verify(&path).unwrap().vhost("/").unwrap().id.0;
+    let (user, all) = (|| "guest".into(), || ".*".into());
+    let records = [
+        Record::Permission { vhost, user: user(), configure: BROKEN.into(), write: all(), read: all() },
+        Record::TopicPermission {
+            vhost,
+            user: user(),
+            exchange: "amq.topic".into(),
+            write: BROKEN.into(),
+            read: all(),
+        },
+        Record::Policy {
+            vhost,
+            operator: false,
+            name: "short".into(),
+            pattern: BROKEN.into(),
+            apply_to: "all".into(),
+            priority: 0,
+            definition: FieldTable::from_iter([("max-length", 1.into())]),
+        },
+    ];
+    let database = redb::Database::open(&path).unwrap();
+    let transaction = database.begin_write().unwrap();
+    for record in records {
+        let mut table =
+            transaction.open_table(redb::TableDefinition::<&[u8], &[u8]>::new("records")).unwrap();
+        table.insert(&record.key()[..], &record.encode()[..]).unwrap();
+    }
+    transaction.commit().unwrap();
+    drop(database);
+
+    let broker = launch.start();
+    for owner in ["the permission of user 'guest'", "a topic permission of user 'guest'", "policy 'short'"] {
+        broker.await_log(owner);
+    }
+    let api = broker.api();
+    assert_eq!(api.get("permissions/%2F/guest")["configure"], BROKEN);
+    assert_eq!(api.get("policies/%2F/short")["pattern"], BROKEN);
+    assert_eq!(broker.wire().publish("", "q", b"1").publish("", "q", b"2").count("q"), 2);
+    let is_denied = |wire: &mut Wire| matches!(wire.next(), Method::ChannelClose { reply_code: 403, .. });
+    assert!(is_denied(broker.wire().send(declaration("new", false, false))));
+    assert!(is_denied(broker.wire().publish("amq.topic", "", b"")));
+    api.put("permissions/%2F/guest", json!({ "configure": ".*", "write": ".*", "read": ".*" }));
+    broker.wire().declare("new");
 }
