@@ -82,12 +82,12 @@ impl Port {
         }
     }
 
-    pub fn describe(&self) -> String {
+    pub fn describe(&self, metrics_path: &str) -> String {
         let url = format!("{}://{}", self.scheme(), self.address);
         match self.service {
             Service::Amqp => format!("AMQP:       {url}"),
             Service::Http => format!("HTTP API:   {url}"),
-            Service::Prometheus => format!("Prometheus: {url}/metrics (needs no login)"),
+            Service::Prometheus => format!("Prometheus: {url}{metrics_path} (needs no login)"),
         }
     }
 

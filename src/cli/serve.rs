@@ -106,8 +106,8 @@ fn start(config: Config, data_folder: &Path) -> Outcome<Running> {
     shard::start(shared, &topology, stores, amqp)?;
 
     let running = Running { ports, mailboxes, control, shard_ends };
-    running.start_web(web, Room::new(web_sockets), config.metrics, data_folder)?;
-    running.announce(data_folder);
+    running.start_web(web, Room::new(web_sockets), config.metrics.clone(), data_folder)?;
+    running.announce(data_folder, config.metrics.path.as_deref().unwrap_or("/metrics"));
     tell_systemd(NotifyState::Ready);
     Ok(running)
 }
@@ -194,8 +194,8 @@ impl Running {
         Ok(())
     }
 
-    fn announce(&self, data_folder: &Path) {
-        let mut lines: Vec<_> = self.ports.iter().map(Port::describe).collect();
+    fn announce(&self, data_folder: &Path, metrics_path: &str) {
+        let mut lines: Vec<_> = self.ports.iter().map(|port| port.describe(metrics_path)).collect();
         lines.push(format!("Data:       {}", data_folder.display()));
         if self.ports.iter().all(|port| port.address.ip().is_loopback()) {
             lines.push(

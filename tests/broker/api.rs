@@ -306,6 +306,7 @@ fn the_path_and_detail_of_metrics_follow_the_file_and_a_path_prefix_is_refused()
                 prometheus.return_per_object_metrics = true";
     let broker = Launch::new(1).config(file).start();
     broker.wire().declare("jobs");
+    assert!(broker.start_lines.contains("/figures (needs no login)"), "{}", broker.start_lines);
     let scraper = Api::anonymous(broker.address("Prometheus"));
     assert!(scraper.expect(200, "GET /figures", "").text.contains("queue=\"jobs\""));
     scraper.expect(200, "GET /figures/detailed", "");
