@@ -98,6 +98,9 @@ impl Connection {
     /// Ends it without another word.
     pub(super) fn hang_up(&mut self, context: &mut Context) {
         self.session.muted = true;
+        if let Phase::Draining { answer } | Phase::Leaving { answer } = &mut self.phase {
+            *answer = false;
+        }
         self.drain(false, context);
     }
 
