@@ -66,6 +66,7 @@ mod tests {
         let pauses: Vec<_> = (0..8).map(|attempt| guard.pause_ms(guesser, attempt == 0, 1000)).collect();
         assert_eq!(pauses, [500, 1000, 1500, 2000, 2500, 3000, 3000, 3000]);
         assert_eq!(guard.pause_ms(other, false, 1000), 0);
+        assert_eq!(guard.pause_ms(guesser, true, 60_999), 500);
         assert_eq!(guard.pause_ms(guesser, true, 61_000), 0);
     }
 }

@@ -9,5 +9,6 @@ mod limits;
 mod model;
 mod scenario;
 mod shortage;
+mod timeouts;
 mod tools;
 mod world;

@@ -27,6 +27,8 @@ pub struct Pipe {
     pub to_client: Vec<u8>,
     /// The broker learns of it after all that was written before.
     pub hung_up: bool,
+    /// It takes no more of the broker's output.
+    pub is_clogged: bool,
 }
 
 struct Shard {
@@ -63,6 +65,10 @@ pub struct World {
     pub disk: Arc<MemoryDisk>,
     /// While this is set the disks finish nothing.
     pub disk_stalled: bool,
+    /// This shard does not run, and gets no new connections.
+    pub paused_shard: Option<usize>,
+    /// No deletion of a queue takes effect, as on a full disk.
+    pub deletions_stalled: bool,
     random: Rng,
     options: Options,
     shards: Vec<Shard>,
@@ -81,6 +87,8 @@ impl World {
             now: Now { clock_ms: START_MS, wall_ms: START_MS },
             disk: Arc::new(MemoryDisk::new(seed)),
             disk_stalled: false,
+            paused_shard: None,
+            deletions_stalled: false,
             random: Rng::with_seed(seed),
             options,
             shards: Vec::new(),
@@ -152,6 +160,7 @@ impl World {
         let pipe = Rc::default();
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 5672));
         let index = self.random.usize(..self.shards.len());
+        let index = (index + usize::from(self.paused_shard == Some(index))) % self.shards.len();
         let shard = &mut self.shards[index];
         let peer = Peer { remote: address, local: address, tls: false, certificate_name: None };
         shard.sockets.push((shard.engine.accept(peer, self.now), Rc::clone(&pipe)));
@@ -190,7 +199,8 @@ impl World {
     pub fn step(&mut self) -> bool {
         let mut actors = Vec::from_iter((!self.notices.is_empty()).then_some(Actor::Control));
         for (index, shard) in self.shards.iter().enumerate() {
-            actors.extend(shard.is_awake(self.now).then_some(Actor::Shard(index)));
+            let runs = shard.is_awake(self.now) && self.paused_shard != Some(index);
+            actors.extend(runs.then_some(Actor::Shard(index)));
             actors.extend((!shard.jobs.is_empty() && !self.disk_stalled).then_some(Actor::Disk(index)));
         }
         match self.random.choice(actors).filter(|_| !self.down) {
@@ -265,7 +275,8 @@ impl World {
         self.down |= shard.engine.store_mut().failure().is_some();
         while let Some(id) = shard.engine.next_touched() {
             let Some(socket) = shard.sockets.iter().position(|(other, _)| *other == id) else { continue };
-            let output = shard.engine.output(id).collect::<Vec<_>>().concat();
+            let is_clogged = shard.sockets[socket].1.borrow().is_clogged;
+            let output = shard.engine.output(id).filter(|_| !is_clogged).collect::<Vec<_>>().concat();
             let length = output.len();
             shard.sockets[socket].1.borrow_mut().to_client.extend(output);
             shard.engine.sent(id, length);
@@ -288,6 +299,9 @@ impl World {
 
     fn control(&mut self) {
         let Some(Notice::Request(request, reply_to)) = self.notices.pop_front() else { return };
+        if self.deletions_stalled && matches!(request, Request::DeleteQueue { .. }) {
+            return;
+        }
         let outcome = self.planner.plan(&request);
         let changes: Arc<[Change]> = self.planner.take_changes().into();
         self.committed.extend_from_slice(&changes);
