@@ -304,3 +304,37 @@ fn a_large_commit_reaches_the_shards_in_slices_with_changes_to_live_queues_last(
     first.iter().chain(&second[..]).for_each(|change| copy.apply(change));
     assert_eq!(everything(&copy), planned);
 }
+
+#[test]
+fn a_large_vhost_goes_first_and_what_it_holds_follows_in_slices() {
+    let folder = tempfile::tempdir().unwrap();
+    let bench = Bench::start(folder.path(), no_alarms());
+    let vhost = bench.vhost;
+    let fill = move |planner: &mut Planner| -> Result<_, Refusal> {
+        planner.put_policies(vec![policy(vhost, PolicyClass::User, "p", 0, &[("message-ttl", 5.into())])])?;
+        planner.plan(&declare_exchange(
+            vhost,
+            "later",
+            "x-delayed-message",
+            &[("x-delayed-type", "topic".into())],
+        ))?;
+        for name in (0..writer::SLICE_SIZE).map(|number| number.to_string()) {
+            planner.plan(&declare_queue(vhost, &name, &[]))?;
+            planner.plan(&Request::Bind(bind(vhost, "later", &name, false, "#")))?;
+        }
+        Ok(planner.topology().clone())
+    };
+    let mut copy = block_on(bench.handle.change(fill)).unwrap();
+    bench.mailboxes.take(1, &mut Vec::new());
+    block_on(bench.handle.change(move |planner| planner.delete_vhost(vhost))).unwrap();
+    let mut mail = Vec::new();
+    bench.mailboxes.take(1, &mut mail);
+    assert!(matches!(&mail[0], Envelope::Changes(changes) if changes[0] == Change::DeleteVhost(vhost)));
+    for envelope in mail {
+        let Envelope::Changes(changes) = envelope else { continue };
+        assert!(changes.len() <= writer::SLICE_SIZE);
+        changes.iter().for_each(|change| copy.apply(change));
+    }
+    assert_eq!((copy.queues().len(), copy.exchanges().len(), copy.binding_count()), (0, 0, 0));
+    assert_eq!(everything(&copy), everything(&block_on(bench.handle.topology())));
+}

@@ -171,14 +171,15 @@ impl Writer {
 /// Cuts a commit into parts, between which clients may be served.
 fn slices(mut steps: Vec<Step>) -> impl Iterator<Item = Arc<[Change]>> {
     let has = |is_sought: fn(&Change) -> bool| steps.iter().any(|step| is_sought(&step.change));
-    // No client may work in a vhost that is half gone.
-    let size = if has(|change| matches!(change, Change::DeleteVhost(_))) { usize::MAX } else { SLICE_SIZE };
-    if steps.len() > size && !has(|change| matches!(change, Change::DeleteQueue(_))) {
+    if steps.len() > SLICE_SIZE && has(|change| matches!(change, Change::DeleteVhost(_))) {
+        // No client may work in a vhost that is half gone, so it goes first, and closes its connections.
+        steps.sort_by_key(|step| !matches!(step.change, Change::DeleteVhost(_)));
+    } else if steps.len() > SLICE_SIZE && !has(|change| matches!(change, Change::DeleteQueue(_))) {
         // A live queue's new limit or TTL acts at once, so the way of its dead letters must be there first.
         steps.sort_by_key(|step| matches!(step.undo, Change::PutQueue(_)));
     }
     let mut changes = steps.into_iter().map(|step| step.change).peekable();
-    std::iter::from_fn(move || changes.peek().is_some().then(|| changes.by_ref().take(size).collect()))
+    std::iter::from_fn(move || changes.peek().is_some().then(|| changes.by_ref().take(SLICE_SIZE).collect()))
 }
 
 /// Turns a full disk into a refusal. Any other error stays fatal.

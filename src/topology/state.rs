@@ -96,7 +96,7 @@ pub struct Topology {
 }
 
 impl Topology {
-    /// Applies the planner's next change.
+    /// Applies the planner's next change. A vhost's deletion may come before those of what it holds.
     pub fn apply(&mut self, change: &Change) {
         self.apply_reversibly(change);
     }

@@ -138,3 +138,23 @@ fn a_stored_pattern_that_no_longer_compiles_is_kept_and_logged_and_matches_nothi
     api.put("permissions/%2F/guest", json!({ "configure": ".*", "write": ".*", "read": ".*" }));
     broker.wire().declare("new");
 }
+
+#[test]
+fn a_client_of_a_large_vhost_hears_of_its_deletion_before_anything_in_it_is_gone() {
+    let broker = Broker::start(3);
+    let (api, mut wire) = (broker.api(), broker.wire());
+    let arguments = json!({ "x-dead-letter-exchange": "amq.fanout", "x-message-ttl": 60_000 });
+    let queue = |number| json!({ "name": format!("q{number}"), "durable": true, "arguments": arguments });
+    let file = json!({ "queues": Vec::from_iter((0..1500).map(queue)) });
+    assert!(api.send("POST /api/definitions/%2F", file).status < 300);
+    wire.consume("q0", false);
+    wire.consume("q1499", false);
+    wire.publish("", "q1499", b"held").delivery();
+    api.expect(204, "DELETE /api/vhosts/%2F", "");
+    assert!(matches!(wire.next(), Method::ConnectionClose { reply_code: 320, .. }));
+    drop(wire);
+    api.put("vhosts/%2F", json!({}));
+    assert_eq!(broker.wire().declare("q1499"), 0);
+    assert_eq!(api.get("queues").as_array().unwrap().len(), 1);
+    broker.stop();
+}
