@@ -2,7 +2,8 @@
 
 use super::channel::{Channel, Ending, State};
 use super::connection::{Connection, Phase};
-use super::session::{Fault, Session};
+use super::fault::Fault;
+use super::session::Session;
 use super::{Context, Identity};
 use crate::amqp::{Frame, FrameKind, Method, MethodId, ReplyCode};
 use crate::queue::Verdict;

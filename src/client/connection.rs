@@ -7,10 +7,11 @@ use foldhash::HashMap;
 
 use super::channel::{Channel, State};
 use super::channel_count::Counted;
+use super::fault::Handled;
 use super::flow::Flow;
 use super::handshake::HANDSHAKE_FRAME_MAX;
 use super::output::Output;
-use super::session::{Capabilities, Handled, Session};
+use super::session::{Capabilities, Session};
 use super::{Context, Identity, Mechanism, Peer};
 use crate::amqp::{FieldTable, Method};
 use crate::message::{ConnectionId, Now, Parcel};

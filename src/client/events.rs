@@ -4,7 +4,8 @@ use super::Context;
 use super::channel::{Channel, Waiting};
 use super::consume::Phase;
 use super::declare::no_queue;
-use super::session::{Handled, Session};
+use super::fault::Handled;
+use super::session::Session;
 use crate::amqp::{Method, Refusal, ReplyCode};
 use crate::message::Parcel;
 use crate::queue::{Answer, Event};
@@ -44,7 +45,7 @@ impl Channel {
             Event::Halted { source } => self.halted(source, session, context),
             Event::QueueDeleted { source, queue } => self.queue_deleted(source, queue, session, context),
             Event::Answer(ref answer) => handled = self.answered(answer, parcel, session, context),
-            Event::To(_) | Event::PublishCredit { .. } => {}
+            Event::To(_) | Event::Wake | Event::PublishCredit { .. } => {}
         }
         handled.or_else(|refusal| self.refuse(refusal, session, context))
     }

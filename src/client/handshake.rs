@@ -1,7 +1,8 @@
 //! From the protocol header to `connection.open-ok`.
 
 use super::connection::{Connection, Phase};
-use super::session::{Capabilities, Fault, Handled};
+use super::fault::{Fault, Handled};
+use super::session::Capabilities;
 use super::{Context, Identity, Mechanism, Peer};
 use crate::amqp::{Method, MethodId, Refusal, ReplyCode, Table, TableWriter, Value};
 use crate::topology::{Outcome, Request};

@@ -5,7 +5,7 @@ use std::mem;
 use super::Context;
 use super::channel::{Channel, decode};
 use super::connection::{Connection, Phase};
-use super::session::{Fault, Handled};
+use super::fault::{Fault, Handled};
 use crate::amqp::{
     BodyStart, FRAME_OVERHEAD, Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode,
 };

@@ -3,7 +3,7 @@
 use super::Context;
 use super::channel::Ending;
 use super::connection::{Connection, Phase};
-use super::session::Fault;
+use super::fault::Fault;
 use crate::amqp::{self, MethodId};
 use crate::message::Now;
 

@@ -4,7 +4,8 @@ use std::mem;
 
 use super::Context;
 use super::channel::{Channel, Ending, State, decode};
-use super::session::{Fault, Handled, Session};
+use super::fault::{Fault, Handled};
+use super::session::Session;
 use crate::amqp::{Frame, FrameKind, Method, MethodId, ReplyCode};
 use crate::queue::{ChannelId, Verdict};
 use crate::topology::Returned;

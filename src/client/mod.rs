@@ -12,6 +12,7 @@ mod context;
 mod declare;
 mod deliver;
 mod events;
+mod fault;
 mod flow;
 mod handshake;
 mod held;

@@ -158,10 +158,15 @@ impl Engine {
     pub(super) fn confirm_moves(&mut self, id: QueueId, events: &[Event]) {
         let mut queue = self.queues.get_mut(&id).map(|hosted| hosted.mark(&mut self.dirty));
         for event in events {
-            let &Event::Confirmed { first, count, accepted } = event else { continue };
-            self.shared.unconfirmed -= u64::from(count);
-            if let Some(queue) = &mut queue {
-                queue.confirmed(first, count, accepted, &mut self.shared);
+            match (event, &mut queue) {
+                (&Event::Confirmed { first, count, accepted }, queue) => {
+                    self.shared.unconfirmed -= u64::from(count);
+                    if let Some(queue) = queue {
+                        queue.confirmed(first, count, accepted, &mut self.shared);
+                    }
+                }
+                (Event::Wake, Some(queue)) => queue.woken(),
+                _ => {}
             }
         }
     }

@@ -197,6 +197,8 @@ pub enum Event {
         count: u32,
         accepted: bool,
     },
+    /// From a queue to itself, once the disk has caught up.
+    Wake,
     PublishCredit {
         bytes: u32,
     },

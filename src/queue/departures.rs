@@ -307,7 +307,6 @@ impl Queue {
         if let Some(stream) = &mut self.stream {
             return stream.synced(first, count);
         }
-        self.departures().parking.awaits_relief &= count > 0;
         let mut arrived: Option<(u8, Span)> = None;
         for sequence in (0..count as usize).map(|offset| first as usize + offset) {
             let departures = self.departures();

@@ -253,8 +253,7 @@ impl Queue {
             };
             let (view, position) = (entry.message.view(), entry.position);
             let due_ms = own_deadline(QueueKind::Delay, &view, entry.stamp_ms).unwrap_or(0);
-            let id_hash = Properties::decode_trusted(view.properties).message_id.map(hash_id);
-            self.deadlines().schedule.insert(Due { due_ms, lane: 0, position }, id_hash, entry.durable);
+            self.schedule_again(Due { due_ms, lane: 0, position }, &entry.message, entry.durable);
             self.deadlines().reindexed = Some(position + 1);
         }
     }

@@ -84,7 +84,7 @@ pub(super) struct Parking {
     count: u64,
     /// When something was parked since the lines were last served.
     look_again_ms: Option<u64>,
-    pub awaits_relief: bool,
+    awaits_relief: bool,
 }
 
 impl Parking {
@@ -176,14 +176,18 @@ impl Queue {
         }
     }
 
+    /// On [`Event::Wake`]. If the store is still congested, it asks for another.
+    pub fn woken(&mut self) {
+        if let Some(departures) = &mut self.departures {
+            departures.parking.awaits_relief = false;
+        }
+    }
+
     pub(super) fn tend_parked(&mut self, context: &mut Context) {
         let (id, now_ms, parking) = (self.id(), context.now.clock_ms, self.parking());
         let is_congested = parking.count > 0 && context.store.is_congested();
         if is_congested && !std::mem::replace(&mut parking.awaits_relief, true) {
-            // A confirm of nothing wakes the queue.
-            context
-                .after_relief
-                .push((Origin::Queue(id), Event::Confirmed { first: u64::MAX, count: 0, accepted: false }));
+            context.after_relief.push((Origin::Queue(id), Event::Wake));
         }
         parking.look_again_ms = None;
         for number in parking.lines.keys().copied().collect::<Vec<_>>() {

@@ -156,8 +156,8 @@ impl Sockets {
         let (input, mut cost) = match socket.stage {
             // It stays readable, and returns to the line when the engine touches it.
             Stage::Open(id) if !engine.wants_input(id) => return 0,
-            Stage::Open(_) => (socket.stream.read(&mut self.buffers, READ_BYTES), READ_COST_BYTES),
-            Stage::Handshake(_) => (socket.stream.read(&mut self.buffers, READ_BYTES), HANDSHAKE_COST_BYTES),
+            Stage::Open(_) => (socket.stream.read(&mut self.buffers), READ_COST_BYTES),
+            Stage::Handshake(_) => (socket.stream.read(&mut self.buffers), HANDSHAKE_COST_BYTES),
             Stage::Lingering => (socket.stream.discard(&mut self.buffers), READ_COST_BYTES),
         };
         let input = match input {

@@ -59,9 +59,9 @@ impl Stream {
         self.tcp.peer_addr().ok().map(super::canonical)
     }
 
-    /// Reads about `limit` bytes at most.
-    pub fn read<'a>(&mut self, buffers: &'a mut ReadBuffers, limit: usize) -> io::Result<Input<'a>> {
-        let limit = if self.tls.is_some() { limit.min(READ_BYTES - TLS_RECORD_BYTES) } else { limit };
+    /// Gives [`READ_BYTES`] at most.
+    pub fn read<'a>(&mut self, buffers: &'a mut ReadBuffers) -> io::Result<Input<'a>> {
+        let limit = if self.tls.is_some() { READ_BYTES - TLS_RECORD_BYTES } else { READ_BYTES };
         let input = self.read_wire(&mut buffers.wire[..limit])?;
         let Some(session) = &mut self.tls else { return Ok(input) };
         buffers.plain.clear();

@@ -181,8 +181,7 @@ impl Queue {
             let must_sync = errand.task.changes_messages() && self.definition.is_stored();
             errand.stage = Stage::Syncing(if must_sync { context.store.ticket() } else { 0 });
             if must_sync {
-                let wake = Event::Confirmed { first: 0, count: 0, accepted: true };
-                context.after_sync.push((Origin::Queue(self.id()), wake));
+                context.after_sync.push((Origin::Queue(self.id()), Event::Wake));
             }
         }
         matches!(errand.stage, Stage::Syncing(ticket) if ticket <= context.store.synced())
