@@ -1,6 +1,7 @@
 //! Finds a request's route and its caller.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::Router;
 use axum::extract::{Query, RawPathParams, Request};
@@ -16,6 +17,7 @@ use super::dispatch::answer;
 use super::error::{ApiError, ApiResult};
 use super::login::{self, Guard, refuse_cross_site};
 use super::routes::{ROUTES, Route};
+use crate::shard::{TRIM_AFTER, return_free_memory};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listener {
@@ -47,7 +49,23 @@ pub fn build(state: Arc<State>, listener: Listener) -> Router {
         router = router.merge(super::console::router(state));
     }
     // A layer of the inner router would run only after the path has been matched.
-    Router::new().fallback_service(router).layer(map_request(trim_slash)).layer(map_response(add_headers))
+    Router::new()
+        .fallback_service(router)
+        .layer(map_request(trim_slash))
+        .layer(map_response(add_headers))
+        .layer(map_response(return_memory_soon))
+}
+
+async fn return_memory_soon(response: Response) -> Response {
+    static IS_PLANNED: AtomicBool = AtomicBool::new(false);
+    if !IS_PLANNED.swap(true, Ordering::Relaxed) {
+        tokio::spawn(async {
+            tokio::time::sleep(TRIM_AFTER).await;
+            IS_PLANNED.store(false, Ordering::Relaxed);
+            return_free_memory();
+        });
+    }
+    response
 }
 
 async fn trim_slash(mut request: Request) -> Request {

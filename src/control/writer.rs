@@ -9,7 +9,7 @@ use super::database::Database;
 use super::{ControlError, SharedPlanner};
 use crate::amqp::{Refusal, ReplyCode};
 use crate::engine::{Envelope, ReplyTo};
-use crate::shard::Mailboxes;
+use crate::shard::{Mailboxes, receive_or_trim};
 use crate::topology::{Change, Outcome, Planner, Request, Step};
 
 /// Requests per commit, at most.
@@ -49,7 +49,7 @@ impl Writer {
         let mut retry_at = Instant::now();
         loop {
             let first = match postponed.is_empty() && unsaved_offset_ms.is_none() {
-                true => commands.recv().map_err(RecvTimeoutError::from),
+                true => receive_or_trim(commands),
                 false => commands.recv_timeout(retry_at.saturating_duration_since(Instant::now())),
             };
             if matches!(first, Err(RecvTimeoutError::Disconnected)) {

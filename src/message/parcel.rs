@@ -77,7 +77,8 @@ impl Packer {
     fn open_block(&mut self, needed: usize) {
         self.close_block();
         let likely = self.expected.saturating_sub(self.written).max(self.written);
-        let wanted = likely.clamp(SMALL_BLOCK_BYTES, BLOCK_BYTES);
+        // In few sizes, since the allocator keeps pages for each.
+        let wanted = likely.clamp(SMALL_BLOCK_BYTES, BLOCK_BYTES).next_power_of_two();
         // A whole number of such messages, so that a run of one size wastes nothing.
         self.open = Vec::with_capacity((wanted / needed).max(1) * needed);
         self.open_index = self.parcel.0.len() as u32;

@@ -15,7 +15,8 @@ use rustix::fs::FlockOperation;
 use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
-use crate::store::{Completion, Disk, GroupWrite, Job, JobKind, is_shortage};
+use super::trim::receive_or_trim;
+use crate::store::{Completion, Disk, GroupWrite, Job, JobKind, is_direct_refused, is_shortage};
 
 /// glommio writes only from buffers of its own. From this size on, the copy costs more than waking a thread.
 const LARGE_GROUP_BYTES: usize = 128 * 1024;
@@ -31,8 +32,9 @@ pub struct DiskDriver {
 struct Shared {
     disk: Arc<dyn Disk>,
     outbox: Outbox,
-    /// One for each kind of job, and one for large groups.
-    threads: [mpsc::Sender<Work>; 4],
+    /// One for each kind of job, a second for reads, and one for large groups.
+    threads: [mpsc::Sender<Work>; 5],
+    reads: Cell<usize>,
     /// The journal file that was written last. The store has one group in flight at a time.
     journal: Cell<Option<(Arc<str>, DmaFile)>>,
     is_direct_allowed: Cell<bool>,
@@ -57,10 +59,17 @@ impl DiskDriver {
     pub fn new(disk: Arc<dyn Disk>, waker: Waker) -> Self {
         let (sender, completions) = mpsc::channel();
         let outbox = Outbox { completions: sender, waker };
-        let threads = ["disk-journal", "disk-read", "disk-write", "disk-group"]
+        let threads = ["disk-journal", "disk-read", "disk-read", "disk-write", "disk-group"]
             .map(|name| spawn(name, disk.clone(), outbox.clone()));
         let is_direct_allowed = Cell::new(disk.folder().is_some());
-        let shared = Shared { disk, outbox, threads, journal: Cell::new(None), is_direct_allowed };
+        let shared = Shared {
+            disk,
+            outbox,
+            threads,
+            reads: Cell::new(0),
+            journal: Cell::new(None),
+            is_direct_allowed,
+        };
         Self { shared: Rc::new(shared), completions }
     }
 
@@ -91,7 +100,9 @@ fn spawn(name: &str, disk: Arc<dyn Disk>, outbox: Outbox) -> mpsc::Sender<Work> 
     let work = move || {
         // Any of the process's cores, not the shard's alone. If that is refused, the shard's will do.
         let _ = sched_getaffinity(Some(getpid())).and_then(|cores| sched_setaffinity(None, &cores));
-        inbox.into_iter().for_each(|work| outbox.send(work(&*disk)));
+        while let Ok(work) = receive_or_trim(&inbox) {
+            outbox.send(work(&*disk));
+        }
     };
     thread::Builder::new().name(name.into()).spawn(work).expect("cannot start a disk thread");
     jobs
@@ -103,10 +114,10 @@ fn hand_over(thread: &mpsc::Sender<Work>, work: impl FnOnce(&dyn Disk) -> Comple
 
 impl Shared {
     fn run_on_thread(&self, job: Job) {
-        let [journal, read, write, _] = &self.threads;
+        let [journal, readers @ .., write, _] = &self.threads;
         let thread = match job.kind() {
             JobKind::Journal => journal,
-            JobKind::Read => read,
+            JobKind::Read => &readers[self.reads.replace(self.reads.get() + 1) % readers.len()],
             JobKind::Write => write,
         };
         hand_over(thread, move |disk| job.run(disk));
@@ -144,12 +155,6 @@ impl Shared {
     }
 }
 
-/// The file system has no direct I/O, none of this alignment, or none that can be polled, which glommio asks
-/// for wherever the device has it.
-fn is_direct_refused(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported)
-}
-
 fn path_of(disk: &dyn Disk, name: &str) -> PathBuf {
     disk.folder().expect("a folder of real files").join(name)
 }
@@ -178,16 +183,4 @@ async fn open_journal(path: &Path) -> io::Result<DmaFile> {
     // The next start waits for this lock, which a write in flight holds even after a kill.
     rustix::fs::flock(&file, FlockOperation::NonBlockingLockShared)?;
     Ok(file)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_refusal_of_direct_io_gives_it_up() {
-        for (code, gives_up) in [(libc::EINVAL, true), (libc::EOPNOTSUPP, true), (libc::EIO, false)] {
-            assert_eq!(is_direct_refused(&io::Error::from_raw_os_error(code)), gives_up);
-        }
-    }
 }

@@ -9,17 +9,16 @@ use super::disk::DiskDriver;
 use super::poller::{Event, Poller};
 use super::sockets::Sockets;
 use super::threads::{Seat, Shared};
+use super::trim::{TRIM_AFTER, return_free_memory};
 use crate::client::drop_spare_outputs;
 use crate::engine::{Engine, Envelope, Setup};
 use crate::message::Now;
-use crate::store::Store;
+use crate::store::{JobKind, Store};
 
 /// How long a stopping shard waits for clients to read their last bytes.
 const STOP_LINGER_MS: u64 = 500;
-/// The allocator returns memory only while it is in use, so we ask it to once work has ended this long ago.
-const TRIM_AFTER_MS: u64 = 1000;
-/// While a backlog grows the shard waits for the disk anyway, and can afford to return memory this often.
-const BACKLOG_TRIM_MS: u64 = 2;
+/// A growing backlog scatters its few megabytes over the allocator's pages, so they are returned this often.
+const BACKLOG_TRIM_MS: u64 = 10;
 
 /// Writing to so many sockets takes about as long as a full turn.
 const SOCKETS_PER_TURN: usize = 64;
@@ -46,7 +45,9 @@ pub struct Driver {
     phase: Phase,
     unflushed_turns: usize,
     trim_ms: Option<u64>,
-    backlog_trim_ms: u64,
+    backlog_trim_ms: Option<u64>,
+    /// Since `backlog_trim_ms` was set.
+    has_built_backlog: bool,
     // Empty between turns, and kept for their capacity.
     arrivals: Vec<Arrival>,
     mail: Vec<Envelope>,
@@ -80,7 +81,8 @@ impl Driver {
             phase: Phase::Serving,
             unflushed_turns: 0,
             trim_ms: None,
-            backlog_trim_ms: 0,
+            backlog_trim_ms: None,
+            has_built_backlog: false,
             arrivals: Vec::new(),
             mail: Vec::new(),
             shared,
@@ -173,7 +175,12 @@ impl Driver {
             (self.shared.notify)(notice);
         }
         while let Some(job) = self.engine.store_mut().next_job() {
+            let is_read = job.kind() == JobKind::Read;
             self.disk.submit(job);
+            // On a core that the reader shares, the disk would otherwise start only once the shard has run dry.
+            if is_read {
+                self.poller.make_way();
+            }
         }
     }
 
@@ -209,16 +216,23 @@ impl Driver {
     }
 
     fn trim_memory(&mut self, now: Now, worked: bool) {
-        if now.clock_ms >= self.backlog_trim_ms && self.engine.store_mut().is_building_backlog() {
-            self.backlog_trim_ms = now.clock_ms + BACKLOG_TRIM_MS;
-            super::process::return_free_memory();
+        let store = self.engine.store_mut();
+        self.has_built_backlog |= store.is_building_backlog();
+        if self.backlog_trim_ms.take_if(|due_ms| *due_ms <= now.clock_ms).is_some() {
+            if !self.has_built_backlog {
+                store.shrink_buffers();
+            }
+            return_free_memory();
+        }
+        if self.backlog_trim_ms.is_none() && std::mem::take(&mut self.has_built_backlog) {
+            self.backlog_trim_ms = Some(now.clock_ms + BACKLOG_TRIM_MS);
         }
         if worked {
-            self.trim_ms = Some(now.clock_ms + TRIM_AFTER_MS);
+            self.trim_ms = Some(now.clock_ms + TRIM_AFTER.as_millis() as u64);
         } else if self.trim_ms.take_if(|due_ms| *due_ms <= now.clock_ms).is_some() {
             self.engine.store_mut().shrink_buffers();
             drop_spare_outputs();
-            super::process::return_free_memory();
+            return_free_memory();
         }
     }
 

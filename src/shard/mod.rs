@@ -17,6 +17,7 @@ mod sockets;
 mod stream;
 mod threads;
 mod tls;
+mod trim;
 
 pub use acceptor::{Room, canonical};
 pub use clock::{Clock, watch_wall_clock};
@@ -25,3 +26,4 @@ pub use mailbox::Mailboxes;
 pub use process::{prepare_process, socket_limit, thread_cpu_time};
 pub use threads::{Shared, default_shard_count, start};
 pub use tls::{LoginFrom, Tls, TlsSettings, cryptography};
+pub use trim::{TRIM_AFTER, receive_or_trim, return_free_memory};

@@ -181,9 +181,9 @@ impl Poller {
         self.bell.state.swap(AWAKE, Ordering::SeqCst);
     }
 
-    /// The kernel finishes a write on a worker thread of the core that takes the disk's interrupts. Behind a shard
-    /// that seldom sleeps, that thread and all confirms would wait for the scheduler's next tick.
-    fn make_way(&mut self) {
+    /// Lets the threads that serve the disk have this core, such as the kernel's that finishes a write. Behind a
+    /// shard that seldom sleeps, they and all confirms would wait for the scheduler's next tick.
+    pub fn make_way(&mut self) {
         let began = Instant::now();
         if began >= self.next_yield {
             std::thread::yield_now();

@@ -28,9 +28,3 @@ pub fn socket_limit(shard_count: u16) -> usize {
 pub fn thread_cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("Linux has this clock").into()
 }
-
-/// Gives this thread's free memory back to the kernel.
-pub fn return_free_memory() {
-    // SAFETY: `mi_collect` takes no pointer, and may be called on any thread at any time.
-    unsafe { libmimalloc_sys::mi_collect(true) }
-}

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut, Range};
 use slab::Slab;
 
 use super::journal::fact::{Fact, Summary};
-use super::reading::Page;
+use super::reading::{Page, Pass};
 use super::segment::record_bytes;
 use super::shelf::Shelf;
 use super::window::{Slot, Window};
@@ -186,7 +186,7 @@ impl Store {
             match log.shelf.as_ref().and_then(|shelf| shelf.first_from(log.next)) {
                 Some(position) => {
                     log.next = position;
-                    return self.read_in_order(lane, position);
+                    return self.read_in_order(lane, position, Pass::Last);
                 }
                 None => log.next = log.shelf_end,
             }
@@ -254,7 +254,7 @@ impl Store {
         if from < log.shelf_end
             && let Some(position) = log.shelf().first_from(from)
         {
-            return self.read_in_order(lane, position);
+            return self.read_in_order(lane, position, Pass::Other);
         }
         log.window.first_from(from).map_or(Read::End, |slot| Read::Ready(slot.entry()))
     }

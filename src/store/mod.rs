@@ -35,7 +35,7 @@ mod window;
 use std::collections::VecDeque;
 
 pub use check::{Damage, Report, check};
-pub use disk::{Disk, Faults, FileDisk, MemoryDisk, is_shortage};
+pub use disk::{Disk, Faults, FileDisk, MemoryDisk, drop_spare_buffers, is_direct_refused, is_shortage};
 pub use error::StoreError;
 pub use folder::DataFolder;
 pub use job::{Completion, GroupWrite, Job, JobKind};

@@ -1,5 +1,7 @@
 //! The store's sizes, and the limits that follow from them.
 
+use super::disk::BLOCK_BYTES;
+
 /// A larger window would be no faster, and all of it has to be replayed after a crash.
 const MOST_MEMORY_BYTES: usize = 40 << 20;
 
@@ -68,7 +70,7 @@ impl Options {
 
     /// What large windows may hold together while nobody takes messages.
     pub(super) fn unread_bytes(&self) -> usize {
-        self.memory_bytes / 20
+        self.memory_bytes / 32
     }
 
     /// A window of this size is worth a write of its own.
@@ -87,9 +89,9 @@ impl Options {
         self.memory_bytes / 10
     }
 
-    /// A chunk is written in parts of this size, which stay in the processor's cache.
+    /// A segment is written in parts of this size, which stay in the processor's cache.
     pub(super) fn write_bytes(&self) -> usize {
-        self.chunk_bytes / 4
+        (self.chunk_bytes / 2).max(BLOCK_BYTES)
     }
 
     pub(super) fn cache_bytes(&self) -> usize {

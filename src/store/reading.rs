@@ -16,6 +16,8 @@ use crate::message::{Block, Message};
 
 /// Also bounds the mappings.
 const MOST_PAGES: usize = 1024;
+/// The disk works on one while the records of the other are checked.
+const MOST_LOADS: usize = 2;
 const MOST_REQUESTS_PER_JOB: usize = 1024;
 /// From so many single messages of one chunk on, it is cheaper to map the chunk.
 const MANY_PER_CHUNK: usize = 16;
@@ -62,6 +64,15 @@ struct Request {
     /// 0 for a single message.
     ahead_bytes: u32,
     extent: Extent,
+    pass: Pass,
+}
+
+/// Whether what is read will probably be read again, and so is worth the page cache.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pass {
+    /// The cursor's.
+    Last,
+    Other,
 }
 
 pub(super) struct Loaded {
@@ -79,9 +90,9 @@ enum Cached {
 #[derive(Default)]
 pub(super) struct Reading {
     requests: VecDeque<Request>,
-    /// How many of them a job has left over. The next takes no others, for it serves them by position.
+    /// How many of them jobs have left over. The next takes no others, for it serves them by position.
     left_over: usize,
-    is_loading: bool,
+    loads: usize,
     backoff: Backoff,
     /// `None` while it is on its way.
     singles: HashMap<(Lane, u64), Option<Entry>>,
@@ -130,23 +141,34 @@ impl Store {
 
     /// Of a live position on the shelf.
     #[inline]
-    pub(super) fn read_in_order(&mut self, lane: Lane, position: u64) -> Read {
+    pub(super) fn read_in_order(&mut self, lane: Lane, position: u64, pass: Pass) -> Read {
         let shelf = self.lanes[lane].shelf();
         let mut pages = shelf.pages.iter_mut().filter(|page| page.run.positions.contains(&position));
         let Some((entry, page)) = pages.find_map(|page| Some((page.entry(position)?, page))) else {
-            self.ask_for_page(lane, position, self.first_page_bytes());
+            self.ask_for_page(lane, position, self.first_page_bytes(), pass);
             return Read::Pending;
         };
         let Range { start, end } = page.run.positions;
-        if !page.is_next_asked && 4 * (position + 1 - start) > end - start {
+        // It has taken page after page, and the cache has room for more.
+        let is_fast = !page.is_next_asked
+            && page.ahead_bytes as usize > self.options.chunk_bytes
+            && self.reading.cached_bytes <= self.options.cache_bytes() / 2;
+        if is_fast || !page.is_next_asked && 4 * (position + 1 - start) > end - start {
             page.is_next_asked = true;
             let ahead_bytes = page.ahead_bytes.saturating_mul(2);
-            let is_absent = |&next: &u64| !shelf.pages.iter().any(|page| page.run.positions.contains(&next));
-            if let Some(next) = shelf.first_from(end).filter(is_absent) {
-                self.ask_for_page(lane, next, ahead_bytes);
-            }
+            self.read_ahead(lane, end, ahead_bytes, if is_fast { MOST_LOADS } else { 1 }, pass);
         }
         Read::Ready(entry)
+    }
+
+    #[cold]
+    fn read_ahead(&mut self, lane: Lane, mut from: u64, ahead_bytes: u32, pages: usize, pass: Pass) {
+        for _ in 0..pages {
+            let shelf = self.lanes[lane].shelf();
+            let Some(next) = shelf.first_from(from) else { return };
+            let loaded = shelf.pages.iter().find(|page| page.run.positions.contains(&next));
+            from = loaded.map(Page::end).unwrap_or_else(|| self.ask_for_page(lane, next, ahead_bytes, pass));
+        }
     }
 
     fn first_page_bytes(&self) -> u32 {
@@ -169,29 +191,32 @@ impl Store {
         // Neighbours are asked for one after the other when a consumer's messages come back.
         let follows_page = shelf.pages.iter().any(|page| page.run.positions.end == position);
         if shelf.after_miss.replace(position + 1) == Some(position) || follows_page {
-            self.ask_for_page(lane, position, 4 * self.first_page_bytes());
+            self.ask_for_page(lane, position, 4 * self.first_page_bytes(), Pass::Other);
         } else {
             self.reading.singles.insert((lane, position), None);
-            self.ask(lane, position, 0);
+            self.ask(lane, position, 0, Pass::Other);
         }
         Read::Pending
     }
 
+    /// Gives the most that the page will reach.
     #[cold]
-    fn ask_for_page(&mut self, lane: Lane, position: u64, ahead_bytes: u32) {
-        if !self.lanes[lane].shelf().loading.iter().any(|range| range.contains(&position)) {
-            let end = self.ask(lane, position, ahead_bytes);
+    fn ask_for_page(&mut self, lane: Lane, position: u64, ahead_bytes: u32, pass: Pass) -> u64 {
+        let loading = self.lanes[lane].shelf().loading.iter().find(|range| range.contains(&position));
+        loading.map(|range| range.end).unwrap_or_else(|| {
+            let end = self.ask(lane, position, ahead_bytes, pass);
             self.lanes[lane].shelf().loading.push(position..end);
-        }
+            end
+        })
     }
 
     /// Gives the end of the position's chunk.
-    fn ask(&mut self, lane: Lane, position: u64, ahead_bytes: u32) -> u64 {
+    fn ask(&mut self, lane: Lane, position: u64, ahead_bytes: u32, pass: Pass) -> u64 {
         let log = &mut self.lanes[lane];
         let (key, shelf) = (log.key, log.shelf());
         let extent = shelf.segments[shelf.index_from(position)].layout.extent_of(key, position);
         let end = extent.positions.end;
-        self.reading.requests.push_back(Request { lane, position, ahead_bytes, extent });
+        self.reading.requests.push_back(Request { lane, position, ahead_bytes, extent, pass });
         self.wants_turn = true;
         end
     }
@@ -200,16 +225,19 @@ impl Store {
         self.evict();
         let reading = &mut self.reading;
         reading.turn += 1;
-        if reading.backoff.is_pausing(self.now_ms) || reading.is_loading || reading.requests.is_empty() {
+        if reading.backoff.is_pausing(self.now_ms)
+            || reading.loads >= MOST_LOADS
+            || reading.requests.is_empty()
+        {
             return;
         }
-        let count = match reading.left_over {
+        let count = match std::mem::take(&mut reading.left_over) {
             0 => reading.requests.len().min(MOST_REQUESTS_PER_JOB),
             left_over => left_over,
         };
         let (mut requests, budget): (Vec<_>, _) =
             (reading.requests.drain(..count).collect(), self.options.job_bytes());
-        reading.is_loading = true;
+        reading.loads += 1;
         self.jobs.push_back(Job::new(JobKind::Read, move |disk| {
             requests.sort_by_key(|request| (request.lane, request.position));
             let mut runs = Vec::new();
@@ -243,16 +271,16 @@ impl Store {
 
     pub(super) fn complete_load(&mut self, loaded: Loaded) -> Result<(), String> {
         let Loaded { mut requests, runs, result } = loaded;
-        self.reading.is_loading = false;
+        self.reading.loads -= 1;
         self.reading.backoff.judge("read a segment", result, self.now_ms)?;
-        self.reading.left_over = requests.len() - runs.len();
+        self.reading.left_over += requests.len() - runs.len();
         requests.drain(runs.len()..).rev().for_each(|request| self.reading.requests.push_front(request));
         requests.into_iter().zip(runs).for_each(|(request, run)| self.accept(request, run));
         Ok(())
     }
 
     fn accept(&mut self, request: Request, run: Run) {
-        let Request { lane, position, ahead_bytes, extent } = request;
+        let Request { lane, position, ahead_bytes, extent, .. } = request;
         if ahead_bytes == 0 {
             self.reading.singles.remove(&(lane, position));
         }
@@ -335,6 +363,7 @@ fn load(disk: &dyn Disk, requests: &[Request], budget: usize, runs: &mut Vec<Run
     let mut loaded_bytes = 0;
     for neighbours in requests.chunk_by(|one, other| one.extent == other.extent) {
         let mut reader = Reader::new(disk, &neighbours[0].extent);
+        reader.is_last_use = neighbours.iter().all(|request| request.pass == Pass::Last);
         if neighbours.len() >= MANY_PER_CHUNK {
             reader.fetch_all()?;
         }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use super::disk::{BLOCK_BYTES, Disk, fetch};
+use super::disk::{BLOCK_BYTES, Disk, fetch, fetch_once};
 use super::names::Name;
 use super::record::{self, Buffer, Record};
 use super::{LaneKey, Options, Tally};
@@ -112,6 +112,9 @@ pub struct Writer<'a> {
     options: &'a Options,
     buffer: &'a mut Buffer,
     places: Vec<Place>,
+    chunk_bytes: usize,
+    /// Whether to write past the page cache.
+    pub is_uncached: bool,
 }
 
 impl<'a> Writer<'a> {
@@ -123,13 +126,18 @@ impl<'a> Writer<'a> {
         buffer: &'a mut Buffer,
     ) -> Self {
         buffer.clear();
-        Self { disk, name: layout.name(lane).to_string(), layout, options, buffer, places: Vec::new() }
+        let (name, chunk_bytes) = (layout.name(lane).to_string(), options.chunk_bytes);
+        Self { disk, name, layout, options, buffer, places: Vec::new(), chunk_bytes, is_uncached: false }
+    }
+
+    /// Divides so many bytes of records evenly, since a short last chunk would cost a read like any other.
+    pub fn expect(&mut self, bytes: usize) {
+        self.chunk_bytes = bytes.div_ceil(bytes.div_ceil(self.options.chunk_bytes));
     }
 
     pub fn add(&mut self, label: Label, message: &[u8]) -> io::Result<()> {
         let chunk_bytes = self.places.first().map_or(0, |first| self.offset() - first.offset);
-        if chunk_bytes as usize >= self.options.chunk_bytes || self.places.len() >= self.options.chunk_records
-        {
+        if chunk_bytes as usize >= self.chunk_bytes || self.places.len() >= self.options.chunk_records {
             self.close_chunk();
         }
         if self.buffer.len() >= self.options.write_bytes() {
@@ -157,10 +165,14 @@ impl<'a> Writer<'a> {
         record::write(self.buffer, layout.salt, layout.length.into(), &Stored::Index(places), &[]);
     }
 
+    /// Writes its whole blocks, and keeps the rest.
     fn write_buffer(&mut self) -> io::Result<()> {
-        self.disk.write(&self.name, self.layout.length.into(), self.buffer)?;
-        self.layout.length = self.offset();
-        self.buffer.clear();
+        let (length, rest) = (self.buffer.len(), self.offset() as usize % BLOCK_BYTES);
+        let write = if self.is_uncached { Disk::write_uncached } else { Disk::write };
+        write(self.disk, &self.name, self.layout.length.into(), &self.buffer[..length - rest])?;
+        self.layout.length += (length - rest) as u32;
+        self.buffer.copy_within(length - rest.., 0);
+        self.buffer.resize(rest, 0);
         Ok(())
     }
 
@@ -219,12 +231,14 @@ pub struct Reader<'a> {
     /// Read on first use; empty if it is damaged.
     index: Option<Vec<(u64, u32)>>,
     all_records: Option<Bytes>,
+    /// Whether the records are unlikely to be read again.
+    pub is_last_use: bool,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(disk: &'a dyn Disk, extent: &'a Extent) -> Self {
         let name = Name::Segment { lane: extent.lane, salt: extent.salt }.to_string();
-        Self { disk, name, extent, index: None, all_records: None }
+        Self { disk, name, extent, index: None, all_records: None, is_last_use: false }
     }
 
     fn fetch(&self, range: Range<u32>) -> io::Result<Bytes> {
@@ -233,6 +247,9 @@ impl<'a> Reader<'a> {
             Some(all) => {
                 let place = |offset: u32| all.len().min((offset - start) as usize);
                 Ok(all.slice(place(range.start)..place(range.end)))
+            }
+            None if self.is_last_use => {
+                fetch_once(self.disk, &self.name, range.start.into()..range.end.into())
             }
             None => fetch(self.disk, &self.name, range.start.into()..range.end.into()),
         }

@@ -11,8 +11,8 @@ use super::shelf::Segment;
 use super::{Job, Lane, LaneKey, Options, Store};
 use crate::message::{Enclosed, Packer, Parcel};
 
-/// Segments that are further than this from a lane's readers leave the page cache once they are written. They are read last, and would
-/// push out the head of the queue and everything else; and fresh pages cost more than the disk write itself.
+/// Segments further than this from a lane's readers are written past the page cache. They are read last, and
+/// would push out the head of the queue and everything else.
 const CACHED_SEGMENTS: usize = 8;
 
 pub(super) struct Spill(Vec<Part>);
@@ -116,24 +116,24 @@ impl Store {
 
 impl Spill {
     fn write(&mut self, disk: &dyn Disk, parcel: &Parcel, options: &Options) -> io::Result<()> {
-        let mut buffer = Buffer::with_capacity(2 * options.write_bytes());
+        let mut buffer = Buffer::with_capacity(options.write_bytes() / 4 * 5);
         for part in &mut self.0 {
+            let name = part.layout.name(part.key).to_string();
             if part.old_length == 0 {
-                disk.create(&part.layout.name(part.key).to_string())?;
+                disk.create(&name)?;
             }
             let mut writer = Writer::new(disk, part.key, &mut part.layout, options, &mut buffer);
+            writer.expect(part.messages.iter().map(|message| message.1.flat_len() + OVERHEAD_BYTES).sum());
+            writer.is_uncached = part.is_far_back;
             for (label, enclosed) in std::mem::take(&mut part.messages) {
                 writer.add(label, parcel.flat(enclosed))?;
             }
             writer.finish()?;
             if part.needs_sync {
-                disk.sync(&part.layout.name(part.key).to_string())?;
+                disk.sync(&name)?;
             }
         }
         let mut durable = self.0.iter().filter(|part| part.needs_sync);
-        for part in self.0.iter().filter(|part| part.is_far_back) {
-            disk.evict(&part.layout.name(part.key).to_string());
-        }
         if durable.any(|part| !part.is_name_synced) { disk.sync_folder() } else { Ok(()) }
     }
 

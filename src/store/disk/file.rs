@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use memmap2::{Advice, MmapOptions};
 
-use super::Disk;
+use super::{Disk, direct, is_direct_refused};
 
 thread_local! {
     /// The file that this thread has written and not yet synced. `fsync` promises to report a failed write-back
@@ -85,6 +85,12 @@ impl Disk for FileDisk {
         file.read_exact_at(&mut copy, range.start).map(|()| copy.into())
     }
 
+    fn read_uncached(&self, name: &str, range: Range<u64>) -> Option<Bytes> {
+        let file = File::open(self.folder.join(name)).ok()?;
+        let is_cached = direct::is_cached(&file, range.start.midpoint(range.end)).ok()?;
+        if is_cached { None } else { direct::read(&file, range).ok() }
+    }
+
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let file = self.open_to_write(name)?;
         file.write_all_at(bytes, offset)?;
@@ -92,10 +98,14 @@ impl Disk for FileDisk {
         Ok(())
     }
 
-    fn evict(&self, name: &str) {
-        if let Ok(file) = File::open(self.folder.join(name)) {
-            rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).ok();
+    fn write_uncached(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let file = self.open_to_write(name)?;
+        match direct::write(&file, offset, bytes) {
+            Err(error) if is_direct_refused(&error) => file.write_all_at(bytes, offset)?,
+            result => result?,
         }
+        UNSYNCED.set(Some((self.folder.join(name), file)));
+        Ok(())
     }
 
     fn allocate(&self, name: &str, length: u64) -> io::Result<()> {

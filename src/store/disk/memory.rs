@@ -255,8 +255,6 @@ impl Disk for MemoryDisk {
         result
     }
 
-    fn evict(&self, _: &str) {}
-
     fn allocate(&self, name: &str, length: u64) -> io::Result<()> {
         let present = self.length(name)?;
         self.write(name, present, &vec![0; length.saturating_sub(present) as usize])

@@ -1,7 +1,9 @@
 //! The one way to the disk: a flat folder of named files.
 
+mod direct;
 mod file;
 mod memory;
+mod recycled;
 
 use std::io;
 use std::ops::Range;
@@ -9,6 +11,7 @@ use std::path::Path;
 
 pub use file::FileDisk;
 pub use memory::{Faults, MemoryDisk};
+pub use recycled::drop_spare_buffers;
 
 /// Each synced write is padded to this, so that a torn one cannot touch what was synced before.
 pub const BLOCK_BYTES: usize = 4096;
@@ -31,10 +34,17 @@ pub trait Disk: Send + Sync {
     /// Its pages are read before this returns, and never again. They are released when the mapping is dropped.
     fn map(&self, name: &str, range: Range<u64>) -> io::Result<bytes::Bytes>;
 
+    /// Reads a range past the page cache. `None` if it is cached already, or for any failure.
+    fn read_uncached(&self, _name: &str, _range: Range<u64>) -> Option<bytes::Bytes> {
+        None
+    }
+
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()>;
 
-    /// Starts to write what is not on disk yet, and drops the rest from the page cache. It is only a hint.
-    fn evict(&self, name: &str);
+    /// As [`Disk::write`], but past the page cache if it can. The address, offset and length are whole blocks.
+    fn write_uncached(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write(name, offset, bytes)
+    }
 
     /// Takes up room for a file of that length.
     fn allocate(&self, name: &str, length: u64) -> io::Result<()>;
@@ -68,6 +78,12 @@ pub fn is_shortage(error: &io::Error) -> bool {
         || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
+/// The file system has no direct I/O, none of this alignment, or none that can be polled, which glommio asks
+/// for wherever the device has it.
+pub fn is_direct_refused(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported)
+}
+
 /// Takes one kind of error for success.
 pub fn allow(kind: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
@@ -77,6 +93,11 @@ pub fn allow(kind: io::ErrorKind, result: io::Result<()>) -> io::Result<()> {
 /// past its end not at all.
 pub fn fetch(disk: &dyn Disk, name: &str, range: Range<u64>) -> io::Result<bytes::Bytes> {
     fetch_counting(disk, name, range, &mut 0)
+}
+
+/// As [`fetch`], for bytes that nobody is likely to read again, and so are not worth caching.
+pub fn fetch_once(disk: &dyn Disk, name: &str, range: Range<u64>) -> io::Result<bytes::Bytes> {
+    disk.read_uncached(name, range.clone()).map_or_else(|| fetch(disk, name, range), Ok)
 }
 
 fn fetch_whole(disk: &dyn Disk, name: &str, range: Range<u64>) -> io::Result<bytes::Bytes> {
@@ -136,6 +157,13 @@ pub fn fetch_counting(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_refusal_of_direct_io_gives_it_up() {
+        for (code, gives_up) in [(libc::EINVAL, true), (libc::EOPNOTSUPP, true), (libc::EIO, false)] {
+            assert_eq!(is_direct_refused(&io::Error::from_raw_os_error(code)), gives_up);
+        }
+    }
 
     #[test]
     fn a_failed_read_is_tried_again_and_in_the_end_costs_only_its_block() {
