@@ -101,6 +101,10 @@ fn replay(disk: &dyn Disk, names: &[Name], id: JournalId, shard_count: u16) -> i
         let name = format!("{}-{}-*.journal", id.generation, id.shard);
         replay.damage.push(Damage::in_journal(&name, "the shard's journal is missing", None));
     }
+    // Files are freed by number.
+    for twins in files.windows(2).filter(|pair| pair[0].number == pair[1].number) {
+        replay.damage.push(Damage::in_journal(&twins[1].name, "another file has its number", None));
+    }
     for (key, _) in replay.lanes.extract_if(.., |key, _| key.queue.shard(shard_count) != id.shard) {
         replay.damage.push(Damage::in_journal(&files[0].name, "it has a lane of another shard", Some(key)));
     }

@@ -64,6 +64,20 @@ fn an_impossible_fact_is_reported_and_costs_nothing() {
 }
 
 #[test]
+fn a_journal_file_with_the_number_of_another_is_reported_and_costs_nothing() {
+    let (mut rig, _) = with_backlog();
+    rig.close();
+    let twin = rig.disk.list().unwrap().iter().find_map(|name| match Name::parse(name)? {
+        Name::Journal { journal, number, salt } => Some(Name::Journal { journal, number, salt: !salt }),
+        _ => None,
+    });
+    rig.disk.create(&twin.unwrap().to_string()).unwrap();
+    assert!(!check(&*rig.disk, |_, _| {}).unwrap().damage.is_empty());
+    let lane = rig.restart()[0];
+    assert_eq!(rig.take_all(lane), Vec::from_iter(0..COUNT));
+}
+
+#[test]
 fn of_two_segments_that_overlap_the_later_holds() {
     let served = served_after(b"", |mut summary| {
         // It now begins inside the first, and has nothing that can be read.
