@@ -186,7 +186,8 @@ impl Queue {
     pub(super) fn tend_parked(&mut self, context: &mut Context) {
         let (id, now_ms, parking) = (self.id(), context.now.clock_ms, self.parking());
         let is_congested = parking.count > 0 && context.store.is_congested();
-        if is_congested && !std::mem::replace(&mut parking.awaits_relief, true) {
+        // A stop answers at once, so asking again would never let it end.
+        if is_congested && !context.is_stopping && !std::mem::replace(&mut parking.awaits_relief, true) {
             context.after_relief.push((Origin::Queue(id), Event::Wake));
         }
         parking.look_again_ms = None;

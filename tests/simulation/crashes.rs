@@ -49,6 +49,11 @@ fn a_move_gets_past_more_leaving_messages_than_the_cache_holds() {
 }
 
 #[test]
+fn a_stop_ends_with_parked_messages_and_a_congested_store() {
+    run(800_091, Sabotage::default()).1.unwrap();
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..3 {
         assert!(run(seed, Sabotage::default()) == run(seed, Sabotage::default()), "seed {seed}");
