@@ -127,6 +127,8 @@ pub struct Model {
     fates: BTreeMap<Key, Fate>,
     /// Since the start: the last number first seen, by queue, priority and publisher.
     last_seen: BTreeMap<(Queue, u8, bool), u64>,
+    /// Since the start: how often an operator has sent the dead letters on.
+    errands: u32,
     pub delivered: u64,
 }
 
@@ -243,6 +245,7 @@ impl Model {
     }
 
     pub fn dead_letters_moved(&mut self, now_ms: u64) {
+        self.errands += 1;
         for (&(_, home), fate) in &mut self.fates {
             fate.moved |= fate.may_have_died(home, now_ms);
         }
@@ -258,6 +261,9 @@ impl Model {
     pub fn restarted(&mut self, ending: Ending, now_ms: u64) {
         let crashed = ending != Ending::Stop;
         self.last_seen.clear();
+        // A copy can move on while its original waits for the confirm: once as a dead letter, and with each
+        // replay back to its queue and out again.
+        let chain = 2 + 2 * std::mem::take(&mut self.errands);
         if !crashed {
             self.checkpoint();
         }
@@ -268,7 +274,7 @@ impl Model {
             };
             fate.copies += std::mem::take(&mut fate.recent_acks);
             if crashed && may_be_moving && fate.copies > 0 {
-                fate.copies = if fate.moved { fate.copies.min(1000) * 3 } else { fate.copies + 1 };
+                fate.copies = if fate.moved { fate.copies.min(1000) * chain } else { fate.copies + 1 };
             }
             (fate.held, fate.seen_since_start, fate.retry) = (0, false, fate.synced_retry);
             fate.must_be_flagged = if fate.repeated || home == Queue::Unique && !fate.owed {
