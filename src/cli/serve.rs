@@ -7,6 +7,7 @@ use std::{fs, mem};
 
 use rustix::fs::Mode;
 use sd_notify::NotifyState;
+use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::{Instant, sleep_until};
@@ -48,7 +49,9 @@ pub fn run(config: Config, data_folder: &Path) -> Outcome {
     if !config.unused.is_empty() {
         tracing::warn!("these settings have no effect in Leveret: {}", config.unused.join(", "));
     }
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    // A thread for long requests keeps its free memory until it ends.
+    let runtime = Builder::new_current_thread().enable_all().thread_keep_alive(shard::TRIM_AFTER).build()?;
+    runtime.block_on(async {
         let mut signals = Signals {
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,

@@ -15,7 +15,7 @@ use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 use super::resources::{own_memory, usable_memory};
 use super::writer::Command;
 use crate::engine::Envelope;
-use crate::shard::{Clock, Mailboxes};
+use crate::shard::{Clock, Mailboxes, receive_or_trim};
 
 const MIB: u64 = 1024 * 1024;
 /// Kept in a file and given up when something else fills the disk, so that acks can still be recorded.
@@ -144,7 +144,7 @@ impl Monitor {
             reserve_held = self.tend_reserve(&readings, reserve_held);
             let signal = match alarm {
                 Some(_) => signals.recv_timeout(RECHECK_PAUSE),
-                None => signals.recv().map_err(RecvTimeoutError::from),
+                None => receive_or_trim(signals),
             };
             self.watch_clock();
             if matches!(signal, Ok(Signal::Stop) | Err(RecvTimeoutError::Disconnected)) {

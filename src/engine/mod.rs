@@ -22,7 +22,7 @@ pub use self::envelope::{Envelope, Notice, ReplyTo};
 use self::queues::Hosted;
 pub use self::report::{Report, ShardTotals};
 pub use crate::client::Peer;
-use crate::client::{Alarm, Settings};
+use crate::client::{Alarm, Settings, drop_spare_outputs};
 use crate::message::{ConnectionId, Now, QueueId};
 use crate::queue::{self, Batch, Event, Origin};
 use crate::store::Store;
@@ -182,6 +182,13 @@ impl Engine {
         }
         store.end_turn(self.shared.now.clock_ms);
         self.is_stale = false;
+    }
+
+    /// For an idle shard: gives up the room that busy turns have needed.
+    pub fn shrink(&mut self) {
+        self.shared.shrink();
+        self.awaiting_sync.shrink_to_fit();
+        drop_spare_outputs();
     }
 
     /// Whether another turn is due at once.

@@ -144,6 +144,13 @@ impl Post {
         self.requests.pop_front()
     }
 
+    pub fn shrink(&mut self) {
+        self.outboxes
+            .iter_mut()
+            .filter(|outbox| outbox.is_empty())
+            .for_each(|outbox| *outbox = Outbox::default());
+    }
+
     pub fn has_local(&self) -> bool {
         !self.outboxes[usize::from(self.shard)].is_empty()
     }

@@ -60,6 +60,15 @@ impl Context {
             now,
         }
     }
+
+    /// Gives up the room that busy turns have needed.
+    pub fn shrink(&mut self) {
+        self.store.shrink_buffers();
+        self.store.drop_caches();
+        self.post.shrink();
+        self.drafts = Drafts::default();
+        self.after_relief.shrink_to_fit();
+    }
 }
 
 /// A queue of any type, or the pending messages of a delayed exchange.

@@ -10,7 +10,6 @@ use super::poller::{Event, Poller};
 use super::sockets::Sockets;
 use super::threads::{Seat, Shared};
 use super::trim::{TRIM_AFTER, return_free_memory};
-use crate::client::drop_spare_outputs;
 use crate::engine::{Engine, Envelope, Setup};
 use crate::message::Now;
 use crate::store::{JobKind, Store};
@@ -230,8 +229,7 @@ impl Driver {
         if worked {
             self.trim_ms = Some(now.clock_ms + TRIM_AFTER.as_millis() as u64);
         } else if self.trim_ms.take_if(|due_ms| *due_ms <= now.clock_ms).is_some() {
-            self.engine.store_mut().shrink_buffers();
-            drop_spare_outputs();
+            self.engine.shrink();
             return_free_memory();
         }
     }

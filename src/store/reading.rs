@@ -222,7 +222,7 @@ impl Store {
     }
 
     pub(super) fn advance_reading(&mut self) {
-        self.evict();
+        self.evict(self.options.cache_bytes());
         let reading = &mut self.reading;
         reading.turn += 1;
         if reading.backoff.is_pausing(self.now_ms)
@@ -246,9 +246,17 @@ impl Store {
         }));
     }
 
-    fn evict(&mut self) {
+    /// For an idle shard: lets go of what was loaded.
+    pub fn drop_caches(&mut self) {
+        self.evict(0);
+        self.reading.singles.shrink_to_fit();
+        self.reading.cached.shrink_to_fit();
+        self.reading.requests.shrink_to_fit();
+    }
+
+    fn evict(&mut self, most_bytes: usize) {
         let reading = &mut self.reading;
-        while reading.cached_bytes > self.options.cache_bytes() || reading.listed_pages > MOST_PAGES {
+        while reading.cached_bytes > most_bytes || reading.listed_pages > MOST_PAGES {
             // What arrived in or before this turn stays through the next.
             let Some((_, lane, cached)) = reading.cached.pop_front_if(|oldest| oldest.0 < reading.turn)
             else {

@@ -198,7 +198,8 @@ impl Simulation {
                 shard.store.purge(lane);
                 shard.forget(key, cursor..u64::MAX);
             }
-            2..10 => shard.store.request_sync(),
+            2 => shard.store.drop_caches(),
+            3..10 => shard.store.request_sync(),
             10..40 => {
                 let expected = model.items.get(&somewhere).map(|item| (somewhere, *item));
                 let read = shard.store.read(lane, somewhere);
