@@ -131,7 +131,7 @@ fn fits(change: &Change, topology: &Topology) -> bool {
     }
 }
 
-/// A later library or limit may refuse a pattern that was stored, and the folder must open all the same.
+/// A later library or limit may refuse a stored permission, and the folder must open all the same.
 fn stored_pattern(text: &str, compiled: Result<Pattern, Refusal>, owner: impl FnOnce() -> String) -> Pattern {
     compiled.unwrap_or_else(|refusal| {
         tracing::warn!(of = ?owner(), cause = ?refusal.text, "a stored pattern matches nothing until it is replaced");
@@ -306,15 +306,12 @@ impl Record {
                 Change::PutTopicPermission(Arc::new(TopicPermission { user, vhost, exchange, write, read }))
             }
             Self::Policy { vhost, operator, name, pattern, apply_to, priority, definition } => {
-                let vhost = VhostId(vhost);
-                let owner =
-                    || topology.describe(if operator { "operator policy" } else { "policy" }, vhost, &name);
-                let pattern = stored_pattern(&pattern, Pattern::new(&pattern), owner);
                 Change::PutPolicy(Arc::new(Policy {
-                    vhost,
+                    vhost: VhostId(vhost),
                     class: if operator { PolicyClass::Operator } else { PolicyClass::User },
                     name,
-                    pattern,
+                    // Without it, another policy's limits could drop its queues' messages.
+                    pattern: Pattern::new(&pattern).ok()?,
                     apply_to: ApplyTo::from_name(&apply_to)?,
                     priority,
                     definition,

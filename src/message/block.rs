@@ -31,7 +31,7 @@ impl Block {
         Self::charged(bytes.into(), charged)
     }
 
-    /// Bytes of a mapped file, which cost no heap.
+    /// Bytes of a segment, which the store's cache accounts for.
     pub fn mapped(bytes: Bytes) -> Self {
         Self::charged(bytes, 0)
     }

@@ -118,7 +118,7 @@ impl Parcel {
         &self.0[enclosed.block as usize].0[enclosed.offset as usize..][..enclosed.length as usize]
     }
 
-    /// The block that holds the message, unless keeping it would keep a file mapped.
+    /// The block that holds the message, unless keeping it would keep a part of a segment loaded.
     pub fn heap_block(&self, enclosed: Enclosed) -> Option<&Bytes> {
         let (bytes, heap) = &self.0[enclosed.block as usize];
         (*heap > 0).then_some(bytes)

@@ -159,6 +159,7 @@ impl Driver {
             sockets.drop_handshakes(engine);
         }
         while let Some(completion) = self.disk.next_completion() {
+            had_news = true;
             engine.store_mut().complete(completion);
         }
         had_news

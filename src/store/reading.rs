@@ -248,6 +248,9 @@ impl Store {
 
     /// For an idle shard: lets go of what was loaded.
     pub fn drop_caches(&mut self) {
+        if self.reading.loads > 0 {
+            return;
+        }
         self.evict(0);
         self.reading.singles.shrink_to_fit();
         self.reading.cached.shrink_to_fit();

@@ -1,6 +1,7 @@
 //! Requests that come close to what a check allows, and must not get past it.
 
 use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -86,12 +87,40 @@ fn a_request_whose_user_is_deleted_before_its_body_arrives_is_refused() {
     admin.expect(404, "GET /api/users/late", "");
 }
 
+/// A pattern that no longer compiles.
+const BROKEN: &str = ".*|(";
+
+fn store_records(path: &Path, records: &[Record]) {
+    let database = redb::Database::open(path).unwrap();
+    let transaction = database.begin_write().unwrap();
+    for record in records {
+        let mut table =
+            transaction.open_table(redb::TableDefinition::<&[u8], &[u8]>::new("records")).unwrap();
+        table.insert(&record.key()[..], &record.encode()[..]).unwrap();
+    }
+    transaction.commit().unwrap();
+}
+
 #[test]
-fn a_stored_pattern_that_no_longer_compiles_is_kept_and_logged_and_matches_nothing() {
-    const BROKEN: &str = ".*|(";
-    let broker = Broker::start(1);
-    broker.wire().declare("q");
-    let launch = broker.stop();
+fn a_folder_is_not_served_without_one_of_its_policies() {
+    let launch = Broker::start(1).stop();
+    let path = launch.path("data/topology.redb");
+    let policy = Record::Policy {
+        vhost: control::verify(&path).unwrap().vhost("/").unwrap().id.0,
+        operator: false,
+        name: "short".into(),
+        pattern: BROKEN.into(),
+        apply_to: "all".into(),
+        priority: 0,
+        definition: FieldTable::from_iter([("max-length", 1.into())]),
+    };
+    store_records(&path, &[policy]);
+    assert!(control::verify(&path).is_err());
+}
+
+#[test]
+fn a_stored_permission_that_no_longer_compiles_is_kept_and_logged_and_grants_nothing() {
+    let launch = Broker::start(1).stop();
     let path = launch.path("data/topology.redb");
     let vhost = control::verify(&path).unwrap().vhost("/").unwrap().id.0;
     let (user, all) = (|| "guest".into(), || ".*".into());
@@ -104,34 +133,15 @@ fn a_stored_pattern_that_no_longer_compiles_is_kept_and_logged_and_matches_nothi
             write: BROKEN.into(),
             read: all(),
         },
-        Record::Policy {
-            vhost,
-            operator: false,
-            name: "short".into(),
-            pattern: BROKEN.into(),
-            apply_to: "all".into(),
-            priority: 0,
-            definition: FieldTable::from_iter([("max-length", 1.into())]),
-        },
     ];
-    let database = redb::Database::open(&path).unwrap();
-    let transaction = database.begin_write().unwrap();
-    for record in records {
-        let mut table =
-            transaction.open_table(redb::TableDefinition::<&[u8], &[u8]>::new("records")).unwrap();
-        table.insert(&record.key()[..], &record.encode()[..]).unwrap();
-    }
-    transaction.commit().unwrap();
-    drop(database);
+    store_records(&path, &records);
 
     let broker = launch.start();
-    for owner in ["the permission of user 'guest'", "a topic permission of user 'guest'", "policy 'short'"] {
+    for owner in ["the permission of user 'guest'", "a topic permission of user 'guest'"] {
         broker.await_log(owner);
     }
     let api = broker.api();
     assert_eq!(api.get("permissions/%2F/guest")["configure"], BROKEN);
-    assert_eq!(api.get("policies/%2F/short")["pattern"], BROKEN);
-    assert_eq!(broker.wire().publish("", "q", b"1").publish("", "q", b"2").count("q"), 2);
     let is_denied = |wire: &mut Wire| matches!(wire.next(), Method::ChannelClose { reply_code: 403, .. });
     assert!(is_denied(broker.wire().send(declaration("new", false, false))));
     assert!(is_denied(broker.wire().publish("amq.topic", "", b"")));

@@ -210,6 +210,7 @@ fn a_memory_alarm_refuses_only_what_adds_to_the_topology() {
     {
         assert!(api.expect(503, line, json!({})).text.contains("low on memory"));
     }
+    api.expect(503, "POST /api/definitions", json!({ "queues": [{ "vhost": "/", "name": "new" }] }));
     let mut wire = broker.wire();
     wire.declare("old");
     wire.consume("old", false);

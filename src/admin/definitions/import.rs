@@ -1,5 +1,6 @@
 //! Reads definitions into the planner. It adds and updates, and never deletes.
 
+use axum::http::StatusCode;
 use foldhash::HashSet;
 use serde_json::Value;
 
@@ -77,7 +78,11 @@ impl<'a> Import<'a> {
             let fields = Fields::from_value(name, item)?;
             reader(self, &fields).map_err(|error| {
                 let own = fields.get("name").map_or(String::new(), |own| format!(" ({own})"));
-                ApiError::bad_request(format!("{name}[{index}]{own}: {}", error.reason))
+                let reason = format!("{name}[{index}]{own}: {}", error.reason);
+                match error.status {
+                    StatusCode::SERVICE_UNAVAILABLE => ApiError::unavailable(reason),
+                    _ => ApiError::bad_request(reason),
+                }
             })?;
         }
         Ok(())
