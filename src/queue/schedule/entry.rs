@@ -53,7 +53,7 @@ impl Entry {
         out.extend_from_slice([self.due_ms, self.place, self.id_hash].map(u64::to_le_bytes).as_flattened());
     }
 
-    pub fn decode_all(record: &[u8]) -> impl DoubleEndedIterator<Item = Self> {
+    pub fn decode_all(record: &[u8]) -> impl Iterator<Item = Self> {
         let (entries, _) = record.as_chunks::<8>().0.as_chunks::<3>();
         entries.iter().map(|words| {
             let [due_ms, place, id_hash] = words.map(u64::from_le_bytes);

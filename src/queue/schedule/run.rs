@@ -55,7 +55,7 @@ impl Header {
 pub(super) struct Reader {
     pub entries: VecDeque<Entry>,
     next_block: u64,
-    /// Those loaded and not yet settled, with their first and last entries.
+    /// Those loaded and not yet settled, with their least and greatest entries.
     blocks: VecDeque<(Span, Entry, Entry)>,
 }
 
@@ -125,7 +125,7 @@ impl Layout {
                 Read::Ready(record) => {
                     let body = record.message.view().body;
                     if let Some((first, last)) =
-                        Entry::decode_all(body).next().zip(Entry::decode_all(body).next_back())
+                        Entry::decode_all(body).min().zip(Entry::decode_all(body).max())
                     {
                         reader.blocks.push_back((
                             Span::one(record.position, body.len(), record.durable),
@@ -212,6 +212,26 @@ impl Run {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::queue::schedule::Due;
+    use crate::queue::test_store::{QUEUE, TestStore};
+    use crate::store::{LaneKey, Options};
+
+    #[test]
+    fn a_block_that_is_out_of_order_is_settled_once_none_of_it_is_held() {
+        let entries = [9, 1].map(|due_ms| Entry::new(Due { due_ms, ..Due::default() }, None, true));
+        let (header, mut block) = (Header { entries: 2, block_entries: 2, ..Header::default() }, Vec::new());
+        entries.iter().for_each(|entry| entry.encode(&mut block));
+        let store = &mut TestStore::new(1, Options::small()).store;
+        let lane = store.open_lane(LaneKey { queue: QUEUE, number: 1025 }, true);
+        for record in [header.encode(), Message::opaque(&block)] {
+            store.append(lane, &record, 0, true);
+        }
+        let mut run = Run::new(lane, header);
+        run.fill(2, store);
+        let held = run.head.entries.drain(..).collect();
+        assert!(!run.settle_blocks(&held, store));
+        assert!(run.settle_blocks(&BTreeSet::new(), store));
+    }
 
     #[test]
     fn a_header_that_makes_no_sense_leaves_the_run_empty() {
