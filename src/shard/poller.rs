@@ -21,7 +21,6 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::Clock;
-use super::trim::apart;
 
 const EVENTS_PER_TURN: usize = 1024;
 /// The kernel's late word of a timer that glommio has cancelled can send it to sleep with our task ready, as its
@@ -121,7 +120,7 @@ impl Poller {
         let poller = Self {
             pollable: PollableFd::new(epoll.0.as_raw_fd())?,
             epoll,
-            events: apart(|| vec![EpollEvent::empty(); EVENTS_PER_TURN]),
+            events: vec![EpollEvent::empty(); EVENTS_PER_TURN],
             event_count: 0,
             bell: Arc::new(Bell { state: AWAKE.into(), eventfd, task }),
             timer: TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?,

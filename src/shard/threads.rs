@@ -8,7 +8,6 @@ use std::{io, thread};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::driver::Driver;
-use super::trim::apart;
 use super::{Clock, Listener, Mailboxes, Room, Tls, executor};
 use crate::client::Settings;
 use crate::engine::{Envelope, Notice};
@@ -93,7 +92,7 @@ fn run(seat: Seat, shared: Arc<Shared>, cpu: Option<usize>, started: mpsc::Sende
             tracing::warn!(cpu, "cannot pin a shard to its CPU: {error}");
         }
     }
-    let executor = match apart(executor::make) {
+    let executor = match executor::make() {
         Ok(executor) => executor,
         Err(error) => {
             let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
