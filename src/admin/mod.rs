@@ -52,12 +52,18 @@ pub struct About {
     pub metrics: MetricsOptions,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct MetricsOptions {
     /// Stands for `/metrics` on the Prometheus port.
-    pub path: Option<String>,
+    pub path: String,
     /// Whether `/metrics` gives each object's figures instead of their sums.
     pub per_object: bool,
+}
+
+impl Default for MetricsOptions {
+    fn default() -> Self {
+        Self { path: routes::METRICS.into(), per_object: false }
+    }
 }
 
 #[derive(Clone)]

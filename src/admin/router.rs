@@ -16,7 +16,7 @@ use super::call::Call;
 use super::dispatch::answer;
 use super::error::{ApiError, ApiResult};
 use super::login::{self, Guard, refuse_cross_site};
-use super::routes::{ROUTES, Route};
+use super::routes::{METRICS, ROUTES, Route};
 use crate::shard::{TRIM_AFTER, return_free_memory};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,8 +32,8 @@ pub enum Listener {
 pub fn build(state: Arc<State>, listener: Listener) -> Router {
     let mut router = Router::new().fallback(async || ApiError::missing());
     for route in ROUTES.iter().filter(|route| listener != Listener::Prometheus || route.is_for_scrapers()) {
-        let path = match route.path.strip_prefix("/metrics").zip(state.about.metrics.path.as_ref()) {
-            Some((rest, path)) if listener == Listener::Prometheus => format!("{path}{rest}"),
+        let path = match route.path.strip_prefix(METRICS) {
+            Some(rest) if listener == Listener::Prometheus => format!("{}{rest}", state.about.metrics.path),
             _ => route.path.into(),
         };
         let state = state.clone();

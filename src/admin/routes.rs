@@ -18,6 +18,8 @@ use super::{definitions, metrics};
 use crate::topology::PolicyClass::{Operator, User};
 use crate::topology::{Planner, Topology};
 
+pub const METRICS: &str = "/metrics";
+
 type Pending = Pin<Box<dyn Future<Output = ApiResult<Reply>> + Send>>;
 /// What is checked, beyond the guard, before a large body is read.
 type Admit = fn(&Call, &Topology) -> ApiResult<()>;
@@ -57,7 +59,7 @@ impl Route {
     }
 
     pub fn is_for_scrapers(&self) -> bool {
-        self.path.starts_with("/metrics") || matches!(self.path, "/healthz" | "/readyz")
+        self.path.starts_with(METRICS) || matches!(self.path, "/healthz" | "/readyz")
     }
 }
 
@@ -100,7 +102,7 @@ const fn delete(path: &'static str, guard: Guard, handler: Handler) -> Route {
 pub static ROUTES: &[Route] = &[
     get("/healthz", Public, Read(health::alive)),
     get("/readyz", Public, wait!(health::ready)),
-    get("/metrics", Monitoring, wait!(metrics::totals)),
+    get(METRICS, Monitoring, wait!(metrics::totals)),
     get("/metrics/per-object", Monitoring, wait!(metrics::per_object)),
     get("/metrics/detailed", Monitoring, wait!(metrics::detailed)),
 

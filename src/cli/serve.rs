@@ -110,7 +110,7 @@ fn start(config: Config, data_folder: &Path) -> Outcome<Running> {
 
     let running = Running { ports, mailboxes, control, shard_ends };
     running.start_web(web, Room::new(web_sockets), config.metrics.clone(), data_folder)?;
-    running.announce(data_folder, config.metrics.path.as_deref().unwrap_or("/metrics"));
+    running.announce(data_folder, &config.metrics.path);
     tell_systemd(NotifyState::Ready);
     Ok(running)
 }

@@ -32,7 +32,7 @@ impl Block {
     }
 
     /// Bytes of a segment, which the store's cache accounts for.
-    pub fn mapped(bytes: Bytes) -> Self {
+    pub fn uncharged(bytes: Bytes) -> Self {
         Self::charged(bytes, 0)
     }
 

@@ -16,7 +16,7 @@ use rustix::process::getpid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use super::trim::receive_or_trim;
-use crate::store::{Completion, Disk, GroupWrite, Job, JobKind, is_direct_refused, is_shortage};
+use crate::store::{Completion, Disk, GroupWrite, Job, JobKind, MOST_LOADS, is_direct_refused, is_shortage};
 
 /// glommio writes only from buffers of its own. From this size on, the copy costs more than waking a thread.
 const LARGE_GROUP_BYTES: usize = 128 * 1024;
@@ -32,8 +32,10 @@ pub struct DiskDriver {
 struct Shared {
     disk: Arc<dyn Disk>,
     outbox: Outbox,
-    /// One for each kind of job, a second for reads, and one for large groups.
-    threads: [mpsc::Sender<Work>; 5],
+    journal_thread: mpsc::Sender<Work>,
+    large_group_thread: mpsc::Sender<Work>,
+    write_thread: mpsc::Sender<Work>,
+    read_threads: [mpsc::Sender<Work>; MOST_LOADS],
     reads: Cell<usize>,
     /// The journal file that was written last. The store has one group in flight at a time.
     journal: Cell<Option<(Arc<str>, DmaFile)>>,
@@ -59,16 +61,17 @@ impl DiskDriver {
     pub fn new(disk: Arc<dyn Disk>, waker: Waker) -> Self {
         let (sender, completions) = mpsc::channel();
         let outbox = Outbox { completions: sender, waker };
-        let threads = ["disk-journal", "disk-read", "disk-read", "disk-write", "disk-group"]
-            .map(|name| spawn(name, disk.clone(), outbox.clone()));
-        let is_direct_allowed = Cell::new(disk.folder().is_some());
+        let thread = |name| spawn(name, disk.clone(), outbox.clone());
         let shared = Shared {
-            disk,
-            outbox,
-            threads,
+            journal_thread: thread("disk-journal"),
+            large_group_thread: thread("disk-group"),
+            write_thread: thread("disk-write"),
+            read_threads: ["disk-read"; MOST_LOADS].map(thread),
             reads: Cell::new(0),
             journal: Cell::new(None),
-            is_direct_allowed,
+            is_direct_allowed: Cell::new(disk.folder().is_some()),
+            disk,
+            outbox,
         };
         Self { shared: Rc::new(shared), completions }
     }
@@ -77,8 +80,7 @@ impl DiskDriver {
         match job.into_group() {
             Ok(group) if !self.shared.is_direct_allowed.get() => self.shared.run_on_thread(group.into()),
             Ok(group) if group.bytes.len() >= LARGE_GROUP_BYTES => {
-                let [.., thread] = &self.shared.threads;
-                hand_over(thread, move |disk| write_large_group(disk, group));
+                hand_over(&self.shared.large_group_thread, move |disk| write_large_group(disk, group));
             }
             Ok(group) => _ = glommio::spawn_local(self.shared.clone().write_group(group)).detach(),
             Err(job) => self.shared.run_on_thread(job),
@@ -114,11 +116,10 @@ fn hand_over(thread: &mpsc::Sender<Work>, work: impl FnOnce(&dyn Disk) -> Comple
 
 impl Shared {
     fn run_on_thread(&self, job: Job) {
-        let [journal, readers @ .., write, _] = &self.threads;
         let thread = match job.kind() {
-            JobKind::Journal => journal,
-            JobKind::Read => &readers[self.reads.replace(self.reads.get() + 1) % readers.len()],
-            JobKind::Write => write,
+            JobKind::Journal => &self.journal_thread,
+            JobKind::Read => &self.read_threads[self.reads.replace(self.reads.get() + 1) % MOST_LOADS],
+            JobKind::Write => &self.write_thread,
         };
         hand_over(thread, move |disk| job.run(disk));
     }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::names::SET_ASIDE_ENDING;
 use super::recovery::Survey;
-use super::segment::Reader;
+use super::segment::{Pass, Reader};
 use super::{Disk, LaneKey, StoreError};
 
 #[derive(Clone, Debug, Serialize)]
@@ -82,7 +82,7 @@ pub fn check(disk: &dyn Disk, mut progress: impl FnMut(u64, u64)) -> Result<Repo
         let (mut intact, mut are_indexes_intact) = (0, true);
         for extent in summary.layout.extents(key) {
             if summary.live.within(extent.positions.clone()).next().is_some() {
-                let mut reader = Reader::new(disk, &extent);
+                let mut reader = Reader::new(disk, &extent, Pass::Other);
                 let found = reader.read_all()?.found;
                 intact +=
                     found.iter().filter(|found| summary.live.contains(found.label.position)).count() as u64;

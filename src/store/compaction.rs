@@ -7,7 +7,7 @@ use super::job::{JobKind, Outcome, with_reserve};
 use super::lanes::DURABLE;
 use super::positions::Positions;
 use super::record::Buffer;
-use super::segment::{Layout, Reader, Writer};
+use super::segment::{Layout, Pass, Reader, Writer};
 use super::{Job, Lane, LaneKey, Options, Store};
 
 /// A segment that consumers are working through is gone before this time is up.
@@ -117,7 +117,7 @@ impl Compaction {
             if self.wanted.iter().all(|wanted| wanted.within(extent.positions.clone()).next().is_none()) {
                 continue;
             }
-            let run = Reader::new(disk, &extent).read_all()?;
+            let run = Reader::new(disk, &extent, Pass::Other).read_all()?;
             for found in &run.found {
                 let position = found.label.position;
                 if self.wanted[usize::from(found.label.durable)].remove(position..position + 1) == 1 {

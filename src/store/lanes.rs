@@ -5,8 +5,8 @@ use std::ops::{Index, IndexMut, Range};
 use slab::Slab;
 
 use super::journal::fact::{Fact, Summary};
-use super::reading::{Page, Pass};
-use super::segment::record_bytes;
+use super::reading::Page;
+use super::segment::{Pass, record_bytes};
 use super::shelf::Shelf;
 use super::window::{Slot, Window};
 use super::{Entry, Lane, LaneKey, Lent, Read, Store, Tally};

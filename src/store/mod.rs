@@ -40,6 +40,7 @@ pub use error::StoreError;
 pub use folder::DataFolder;
 pub use job::{Completion, GroupWrite, Job, JobKind};
 pub use options::Options;
+pub use reading::MOST_LOADS;
 pub use recovery::{Recovered, open};
 pub use types::{Entry, Lane, LaneKey, Lent, Read, Tally};
 

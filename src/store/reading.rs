@@ -9,15 +9,15 @@ use foldhash::HashMap;
 use super::disk::Disk;
 use super::job::{Backoff, JobKind, Outcome};
 use super::lanes::DURABLE;
-use super::segment::{Extent, Found, Reader, Run};
+use super::segment::{Extent, Found, Pass, Reader, Run};
 use super::shelf::Shelf;
 use super::{Entry, Job, Lane, LaneKey, Read, Store, Tally};
 use crate::message::{Block, Message};
 
 /// Also bounds the mappings.
 const MOST_PAGES: usize = 1024;
-/// The disk works on one while the records of the other are checked.
-const MOST_LOADS: usize = 2;
+/// Read jobs under way at once. The disk works on one while the records of the other are checked.
+pub const MOST_LOADS: usize = 2;
 const MOST_REQUESTS_PER_JOB: usize = 1024;
 /// From so many single messages of one chunk on, it is cheaper to map the chunk.
 const MANY_PER_CHUNK: usize = 16;
@@ -65,14 +65,6 @@ struct Request {
     ahead_bytes: u32,
     extent: Extent,
     pass: Pass,
-}
-
-/// Whether what is read will probably be read again, and so is worth the page cache.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pass {
-    /// The cursor's.
-    Last,
-    Other,
 }
 
 pub(super) struct Loaded {
@@ -148,12 +140,14 @@ impl Store {
             self.ask_for_page(lane, position, self.first_page_bytes(), pass);
             return Read::Pending;
         };
+        if page.is_next_asked {
+            return Read::Ready(entry);
+        }
         let Range { start, end } = page.run.positions;
         // It has taken page after page, and the cache has room for more.
-        let is_fast = !page.is_next_asked
-            && page.ahead_bytes as usize > self.options.chunk_bytes
+        let is_fast = page.ahead_bytes as usize > self.options.chunk_bytes
             && self.reading.cached_bytes <= self.options.cache_bytes() / 2;
-        if is_fast || !page.is_next_asked && 4 * (position + 1 - start) > end - start {
+        if is_fast || 4 * (position + 1 - start) > end - start {
             page.is_next_asked = true;
             let ahead_bytes = page.ahead_bytes.saturating_mul(2);
             self.read_ahead(lane, end, ahead_bytes, if is_fast { MOST_LOADS } else { 1 }, pass);
@@ -314,7 +308,7 @@ impl Store {
         if shelf.index_of(position, extent.salt).is_none() {
         } else if ahead_bytes > 0 {
             reading.last_page += 1;
-            let block = Block::mapped(run.bytes.clone());
+            let block = Block::uncharged(run.bytes.clone());
             let page = Page { number: reading.last_page, run, block, ahead_bytes, is_next_asked: false };
             (reading.cached_bytes, reading.listed_pages) =
                 (reading.cached_bytes + page.cost(), reading.listed_pages + 1);
@@ -373,8 +367,9 @@ impl Store {
 fn load(disk: &dyn Disk, requests: &[Request], budget: usize, runs: &mut Vec<Run>) -> io::Result<()> {
     let mut loaded_bytes = 0;
     for neighbours in requests.chunk_by(|one, other| one.extent == other.extent) {
-        let mut reader = Reader::new(disk, &neighbours[0].extent);
-        reader.is_last_use = neighbours.iter().all(|request| request.pass == Pass::Last);
+        let is_last = neighbours.iter().all(|request| request.pass == Pass::Last);
+        let mut reader =
+            Reader::new(disk, &neighbours[0].extent, if is_last { Pass::Last } else { Pass::Other });
         if neighbours.len() >= MANY_PER_CHUNK {
             reader.fetch_all()?;
         }

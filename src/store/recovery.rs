@@ -327,7 +327,7 @@ impl Store {
         for (position, message) in state.messages {
             let (stamp_ms, stated_in, length) =
                 (message.value.stamp_ms, message.file, message.value.flat.len());
-            let message = Message::from_block(&Block::mapped(message.value.flat), 0, length);
+            let message = Message::from_block(&Block::uncharged(message.value.flat), 0, length);
             let body_bytes = message.as_ref().expect("replay has checked it").body_len() as u32;
             self.keep(lane, Slot { position, stamp_ms, message, body_bytes, stated_in });
         }

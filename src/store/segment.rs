@@ -223,6 +223,14 @@ pub fn label_of(record: &Record) -> Option<Label> {
     Some(Label { position: label.position.into(), stamp_ms: label.stamp_ms.into(), durable: label.durable })
 }
 
+/// Whether what is read will probably be read again, and so is worth the page cache.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pass {
+    /// The cursor's.
+    Last,
+    Other,
+}
+
 /// Reads from one chunk.
 pub struct Reader<'a> {
     disk: &'a dyn Disk,
@@ -231,14 +239,13 @@ pub struct Reader<'a> {
     /// Read on first use; empty if it is damaged.
     index: Option<Vec<(u64, u32)>>,
     all_records: Option<Bytes>,
-    /// Whether the records are unlikely to be read again.
-    pub is_last_use: bool,
+    pass: Pass,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(disk: &'a dyn Disk, extent: &'a Extent) -> Self {
+    pub fn new(disk: &'a dyn Disk, extent: &'a Extent, pass: Pass) -> Self {
         let name = Name::Segment { lane: extent.lane, salt: extent.salt }.to_string();
-        Self { disk, name, extent, index: None, all_records: None, is_last_use: false }
+        Self { disk, name, extent, index: None, all_records: None, pass }
     }
 
     fn fetch(&self, range: Range<u32>) -> io::Result<Bytes> {
@@ -248,7 +255,7 @@ impl<'a> Reader<'a> {
                 let place = |offset: u32| all.len().min((offset - start) as usize);
                 Ok(all.slice(place(range.start)..place(range.end)))
             }
-            None if self.is_last_use => {
+            None if self.pass == Pass::Last => {
                 fetch_once(self.disk, &self.name, range.start.into()..range.end.into())
             }
             None => fetch(self.disk, &self.name, range.start.into()..range.end.into()),

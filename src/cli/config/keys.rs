@@ -78,7 +78,7 @@ const KEYS: &[(&str, Setter<Draft>)] = &[
     ("listeners.ssl.*", |d, s| push(&mut d.amqps, Some(values::address_or_port(s.value)?))),
     ("management.listener.port", |d, s| set(&mut d.management.plain.port, Some(port(s)?))),
     ("management.listener.ip", |d, s| set(&mut d.management.plain.ip, Some(values::ip(s.value)?))),
-    ("prometheus.path", |d, s| set(&mut d.config.metrics.path, Some(metrics_path(s.value)?))),
+    ("prometheus.path", |d, s| set(&mut d.config.metrics.path, metrics_path(s.value)?)),
     ("prometheus.return_per_object_metrics", |d, s| set(&mut d.config.metrics.per_object, switch(s.value)?)),
     ("tcp_listen_options.backlog", |d, s| set(&mut d.config.tcp.backlog, number(s.value, 1..=i32::MAX)?)),
     ("tcp_listen_options.nodelay", |d, s| set(&mut d.config.tcp.nodelay, switch(s.value)?)),

@@ -33,6 +33,13 @@ impl FileDisk {
             .map_or_else(|| OpenOptions::new().write(true).open(self.folder.join(name)), Ok)
     }
 
+    fn write_with(&self, name: &str, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+        let file = self.open_to_write(name)?;
+        write(&file)?;
+        UNSYNCED.set(Some((self.folder.join(name), file)));
+        Ok(())
+    }
+
     fn take_unsynced(&self, name: &str) -> Option<File> {
         let path = self.folder.join(name);
         UNSYNCED.with_borrow_mut(|held| held.take_if(|(written, _)| *written == path)).map(|(_, file)| file)
@@ -92,20 +99,14 @@ impl Disk for FileDisk {
     }
 
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let file = self.open_to_write(name)?;
-        file.write_all_at(bytes, offset)?;
-        UNSYNCED.set(Some((self.folder.join(name), file)));
-        Ok(())
+        self.write_with(name, |file| file.write_all_at(bytes, offset))
     }
 
     fn write_uncached(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let file = self.open_to_write(name)?;
-        match direct::write(&file, offset, bytes) {
-            Err(error) if is_direct_refused(&error) => file.write_all_at(bytes, offset)?,
-            result => result?,
-        }
-        UNSYNCED.set(Some((self.folder.join(name), file)));
-        Ok(())
+        self.write_with(name, |file| match direct::write(file, offset, bytes) {
+            Err(error) if is_direct_refused(&error) => file.write_all_at(bytes, offset),
+            result => result,
+        })
     }
 
     fn allocate(&self, name: &str, length: u64) -> io::Result<()> {

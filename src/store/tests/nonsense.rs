@@ -4,7 +4,7 @@ use super::rig::Rig;
 use super::{key, message};
 use crate::store::journal::fact::{Fact, Summary};
 use crate::store::names::Name;
-use crate::store::segment::{Label, Layout, Reader, Writer};
+use crate::store::segment::{Label, Layout, Pass, Reader, Writer};
 use crate::store::{Disk, Lane, LaneKey, MemoryDisk, Options, check};
 
 const COUNT: u64 = 100;
@@ -103,7 +103,7 @@ fn a_chunk_gives_only_its_own_positions_in_order_and_no_more_bytes_than_its_file
     for index_offset in [layout.chunks[0].index_offset, u32::MAX] {
         (layout.chunks[0].index_offset, layout.length) = (index_offset, u32::MAX);
         let extent = layout.extent_of(key(7), 0);
-        let mut reader = Reader::new(&disk, &extent);
+        let mut reader = Reader::new(&disk, &extent, Pass::Other);
         reader.fetch_all().unwrap();
         let run = reader.read(1, 0).unwrap();
         assert_eq!(Vec::from_iter(run.found.iter().map(|found| found.label.position)), [0, 1, 3]);
