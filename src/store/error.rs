@@ -7,6 +7,13 @@ use std::path::PathBuf;
 pub enum StoreError {
     #[error("cannot use the data folder {path:?}: {cause}; choose another with --data-dir")]
     Folder { path: PathBuf, cause: io::Error },
+    #[error("cannot use {path:?}: {cause}")]
+    File { path: PathBuf, cause: io::Error },
+    #[error(
+        "{path:?} belongs to user {owner}, and this is user {user}; serve as its owner, or make this the \
+         broker's user for good with: chown -R {user} {folder:?}"
+    )]
+    OtherOwner { folder: PathBuf, path: PathBuf, owner: u32, user: u32 },
     #[error("the data folder {0:?} is in use by another process; stop it, or choose another with --data-dir")]
     InUse(PathBuf),
     #[error("{0:?} is not a Leveret data folder: it has no readable `format` file")]

@@ -1,10 +1,12 @@
-//! The data folder: its lock, its format version and its parts.
+//! The data folder: its owner, its lock, its format version and its parts.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use rustix::fs::{Access, access};
 
 use super::names::Name;
 use super::{Disk, FileDisk, StoreError};
@@ -12,6 +14,9 @@ use super::{Disk, FileDisk, StoreError};
 pub const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "format";
 const MESSAGES_FOLDER: &str = "messages";
+const TOPOLOGY_FILE: &str = "topology.redb";
+const DIGEST_FILE: &str = "definitions.sha256";
+const ROOT: u32 = 0;
 
 /// Locked for as long as this value lives.
 pub struct DataFolder {
@@ -23,23 +28,33 @@ impl DataFolder {
     /// Opens the folder, and makes it if need be.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, StoreError> {
         let path = path.as_ref();
+        check_owner(path)?;
         make_folder(path).map_err(unusable(path))?;
         let folder = Self::lock(path)?;
         if !path.join(FORMAT_FILE).exists() && !path.join(MESSAGES_FOLDER).exists() {
-            folder.write_format().map_err(unusable(path))?;
+            folder.replace(FORMAT_FILE, &format!("{FORMAT}\n"))?;
         }
         folder.check_format()?;
-        if folder.topology_path().exists() && !path.join(MESSAGES_FOLDER).exists() {
-            return Err(StoreError::NoMessages(path.join(MESSAGES_FOLDER)));
+        if folder.topology_path().exists() {
+            folder.check_messages()?;
         }
-        make_folder(&path.join(MESSAGES_FOLDER)).map_err(unusable(path))?;
-        let journals = folder.journal_paths().map_err(unusable(path))?;
-        // A new topology would have none of their queues, and so all the messages would be dropped.
-        if !journals.is_empty() && !fs::metadata(folder.topology_path()).is_ok_and(|file| file.len() > 0) {
-            return Err(StoreError::NoTopology(folder.topology_path()));
+        let messages = path.join(MESSAGES_FOLDER);
+        make_folder(&messages).map_err(failed(&messages))?;
+        let journals = folder.journal_paths().map_err(failed(&messages))?;
+        if !fs::metadata(folder.topology_path()).is_ok_and(|file| file.len() > 0) {
+            // A new topology would have none of their queues, and so all the messages would be dropped.
+            if !journals.is_empty() {
+                return Err(StoreError::NoTopology(folder.topology_path()));
+            }
+            // Nor would it have the definitions.
+            if path.join(DIGEST_FILE).exists() {
+                folder.set_definitions_digest("")?;
+            }
         }
         // A killed broker's last write through io_uring can outlive it. It holds its file's lock until it ends.
-        journals.iter().try_for_each(|journal| File::open(journal)?.lock()).map_err(unusable(path))?;
+        for journal in &journals {
+            File::open(journal).and_then(|file| file.lock()).map_err(failed(journal))?;
+        }
         Ok(folder)
     }
 
@@ -47,6 +62,7 @@ impl DataFolder {
     pub fn open_existing(path: impl AsRef<Path>) -> Result<Self, StoreError> {
         let folder = Self::lock(path.as_ref())?;
         folder.check_format()?;
+        folder.check_messages()?;
         Ok(folder)
     }
 
@@ -65,21 +81,38 @@ impl DataFolder {
         Ok(names.iter().map(|name| self.path.join(MESSAGES_FOLDER).join(name)).collect())
     }
 
-    fn write_format(&self) -> io::Result<()> {
-        let (disk, draft) = (FileDisk::new(&self.path), "format.new");
-        disk.create(draft)?;
-        disk.write(draft, 0, format!("{FORMAT}\n").as_bytes())?;
-        disk.sync(draft)?;
-        disk.rename(draft, FORMAT_FILE)?;
-        disk.sync_folder()
+    /// A crash leaves the old text or the new.
+    fn replace(&self, name: &str, text: &str) -> Result<(), StoreError> {
+        let (disk, draft) = (FileDisk::new(&self.path), &format!("{name}.new"));
+        let write = || {
+            disk.create(draft)?;
+            disk.write(draft, 0, text.as_bytes())?;
+            disk.sync(draft)?;
+            disk.rename(draft, name)?;
+            disk.sync_folder()
+        };
+        write().map_err(failed(&self.path.join(name)))
+    }
+
+    /// Empty if there is no such file.
+    fn read(&self, name: &str) -> Result<String, StoreError> {
+        let path = self.path.join(name);
+        match fs::read(&path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+            result => Ok(String::from_utf8_lossy(&result.map_err(failed(&path))?).trim().into()),
+        }
+    }
+
+    fn check_messages(&self) -> Result<(), StoreError> {
+        let path = self.path.join(MESSAGES_FOLDER);
+        match fs::read_dir(&path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(StoreError::NoMessages(path)),
+            result => result.map(drop).map_err(failed(&path)),
+        }
     }
 
     fn check_format(&self) -> Result<(), StoreError> {
-        let text = match fs::read(self.path.join(FORMAT_FILE)) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
-            result => result.map_err(unusable(&self.path))?,
-        };
-        match String::from_utf8_lossy(&text).trim().parse() {
+        match self.read(FORMAT_FILE)?.parse() {
             Ok(FORMAT) => Ok(()),
             Ok(found) if found > FORMAT => {
                 Err(StoreError::NewerFormat { path: self.path.clone(), found, known: FORMAT })
@@ -89,7 +122,16 @@ impl DataFolder {
     }
 
     pub fn topology_path(&self) -> PathBuf {
-        self.path.join("topology.redb")
+        self.path.join(TOPOLOGY_FILE)
+    }
+
+    /// Of the definitions that a start last imported. Empty if none has.
+    pub fn definitions_digest(&self) -> Result<String, StoreError> {
+        self.read(DIGEST_FILE)
+    }
+
+    pub fn set_definitions_digest(&self, digest: &str) -> Result<(), StoreError> {
+        self.replace(DIGEST_FILE, &format!("{digest}\n"))
     }
 
     pub fn disk(&self) -> Arc<dyn Disk> {
@@ -99,6 +141,27 @@ impl DataFolder {
 
 fn unusable(path: &Path) -> impl Fn(io::Error) -> StoreError {
     move |cause| StoreError::Folder { path: path.into(), cause }
+}
+
+fn failed(path: &Path) -> impl Fn(io::Error) -> StoreError {
+    move |cause| StoreError::File { path: path.into(), cause }
+}
+
+/// Our files are private, so those that we made among another user's would break that user's next start.
+fn check_owner(folder: &Path) -> Result<(), StoreError> {
+    let user = rustix::process::geteuid().as_raw();
+    // The folder may be a volume's root, with things in it that are not ours.
+    let parts = [FORMAT_FILE, TOPOLOGY_FILE, DIGEST_FILE, MESSAGES_FOLDER].map(|name| folder.join(name));
+    let messages = fs::read_dir(folder.join(MESSAGES_FOLDER)).into_iter().flatten().flatten();
+    for path in [folder.to_owned()].into_iter().chain(parts).chain(messages.map(|entry| entry.path())) {
+        let Ok(owner) = fs::metadata(&path).map(|found| found.uid()) else { continue };
+        // A container's volume is root's, and Kubernetes' fsGroup opens all that is in it to the broker's group.
+        let may_be_shared = user != ROOT && (owner == ROOT || path != folder);
+        if owner != user && !(may_be_shared && access(&path, Access::READ_OK | Access::WRITE_OK).is_ok()) {
+            return Err(StoreError::OtherOwner { folder: folder.into(), path, owner, user });
+        }
+    }
+    Ok(())
 }
 
 /// Makes what is missing of the path, for the owner only, so that a power cut cannot undo it.
@@ -126,6 +189,17 @@ mod tests {
         assert!(matches!(DataFolder::open(&path), Err(StoreError::InUse(_))));
         drop(folder);
         DataFolder::open_existing(&path).unwrap();
+    }
+
+    #[test]
+    fn the_digest_lasts_as_long_as_the_topology() {
+        let path = tempfile::tempdir().unwrap();
+        let open = || DataFolder::open(&path).unwrap();
+        fs::write(open().topology_path(), "stored").unwrap();
+        open().set_definitions_digest("abc").unwrap();
+        assert_eq!(open().definitions_digest().unwrap(), "abc");
+        fs::remove_file(open().topology_path()).unwrap();
+        assert_eq!(open().definitions_digest().unwrap(), "");
     }
 
     #[test]
