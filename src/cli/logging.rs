@@ -31,7 +31,7 @@ impl Allowance {
 
 pub fn start(config: &Config) -> io::Result<()> {
     OUTPUT.start(io::stderr())?;
-    let level = config.log_level.unwrap_or(LevelFilter::INFO);
+    let level = config.log_level();
     // glommio warns of each buffer that it could not lock in memory, though we use none.
     let filter = Targets::new().with_target("leveret", level).with_default(level.min(LevelFilter::ERROR));
     let lines = tracing_subscriber::fmt::layer()

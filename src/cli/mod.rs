@@ -8,6 +8,7 @@ mod log_output;
 mod logging;
 mod manage;
 mod serve;
+mod set_up;
 mod web;
 
 use std::path::{Path, PathBuf};
@@ -63,7 +64,7 @@ fn run(arguments: Arguments, names_folder: bool) -> Outcome {
         Command::Serve(flags) => {
             let config = config::Config::load(&flags, &|name| env::var(name).ok())?;
             if flags.print_config {
-                print(format!("{config:#?}\n"))
+                print(config.show(&data_folder()?)?)
             } else {
                 serve::run(config, &data_folder()?)
             }

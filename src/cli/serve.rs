@@ -1,9 +1,9 @@
 //! `leveret serve`: starts the parts in their order, and stops them in the reverse.
 
-use std::path::{Path, PathBuf};
+use std::mem;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, mem};
 
 use rustix::fs::Mode;
 use sd_notify::NotifyState;
@@ -14,14 +14,12 @@ use tokio::time::{Instant, sleep_until};
 
 use super::config::{Config, Service};
 use super::listeners::{self, Listeners, Port};
-use super::{Outcome, logging, print, read_text, web};
+use super::{Outcome, logging, print, set_up, web};
 use crate::admin::{self, Admin};
-use crate::amqp::Refusal;
-use crate::control::{self, Control, Limits};
+use crate::control::{self, Control};
 use crate::engine::Envelope;
 use crate::shard::{self, Mailboxes, Room, Shared};
 use crate::store::{self, DataFolder};
-use crate::topology::FirstStart;
 
 /// The stores together may fill this share of the memory that we may use.
 const STORE_MEMORY_DIVISOR: u64 = 8;
@@ -66,25 +64,23 @@ pub fn run(config: Config, data_folder: &Path) -> Outcome {
 
 fn start(config: Config, data_folder: &Path) -> Outcome<Running> {
     let ports = listeners::prepare(&config)?;
-    let definitions = config.definitions.as_deref().map(read_definitions).transpose()?;
+    let definitions = config.definitions.as_deref().map(set_up::read_definitions).transpose()?;
     let folder = DataFolder::open(data_folder)?;
-    let shard_count = config.shards.unwrap_or_else(shard::default_shard_count);
+    let shard_count = config.shard_count();
 
     let mut control = Control::open(&folder.topology_path(), shard_count, config.topology.clone())?;
-    set_up(&mut control, &config, definitions)?;
+    set_up::run(&mut control, &folder, &config, definitions)?;
     let (topology, clock, disk) = (control.topology().clone(), control.clock(), folder.disk());
     // The lock must last as long as any thread may write, which is until the process ends.
     mem::forget(folder);
     let mut options = store::Options::default();
-    let store_share = control::usable_memory() / STORE_MEMORY_DIVISOR / u64::from(shard_count);
+    let store_share = config.usable_memory() / STORE_MEMORY_DIVISOR / u64::from(shard_count);
     options.memory_bytes = options.memory_bytes.min(store_share as usize);
     let stores = store::open(disk.clone(), shard_count, &|id| topology.queue_by_id(id).is_some(), options)?;
 
     let Listeners { ports, amqp, web } = Listeners::open(ports, shard_count, &config.tcp)?;
     let mailboxes = Mailboxes::new(shard_count);
-    let limits =
-        Limits { memory: config.memory.unwrap_or(Limits::default().memory), disk_free: config.disk_free };
-    let control = control.start(mailboxes.clone(), limits)?;
+    let control = control.start(mailboxes.clone(), config.limits())?;
 
     // The HTTP API has room of its own, so that an operator gets in when clients have filled theirs.
     let sockets = shard::socket_limit(shard_count);
@@ -120,51 +116,6 @@ fn tell_systemd(state: NotifyState) {
     if let Err(error) = sd_notify::notify(&[state]) {
         tracing::warn!("cannot notify systemd at NOTIFY_SOCKET: {error}");
     }
-}
-
-/// The file, or the folder's JSON files in the order of their names.
-fn read_definitions(path: &Path) -> Outcome<Vec<(PathBuf, String)>> {
-    let mut paths = vec![path.to_owned()];
-    if path.is_dir() {
-        let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        paths = entries.map_err(|error| format!("cannot read {path:?}: {error}"))?;
-        paths.retain(|path| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")));
-        paths.sort();
-    }
-    paths.into_iter().map(|path| read_text(&path).map(|text| (path, text))).collect()
-}
-
-fn set_up(control: &mut Control, config: &Config, definitions: Option<Vec<(PathBuf, String)>>) -> Outcome {
-    let (given, usual) = (&config.first, FirstStart::default());
-    let password = given.password.as_ref().map(|password| password.0.clone());
-    let wants_user = definitions.is_none() || password.is_some() || given.user.is_some();
-    let user = usual.user.filter(|_| wants_user);
-    let [configure, write, read] = usual.permissions;
-    let first_start = FirstStart {
-        vhost: given.vhost.clone().unwrap_or(usual.vhost),
-        user: user.map(|guest| (given.user.clone().unwrap_or(guest.0), password.unwrap_or(guest.1))),
-        tags: given.tags.clone().unwrap_or(usual.tags),
-        permissions: [(&given.configure, configure), (&given.write, write), (&given.read, read)]
-            .map(|(given, usual)| given.clone().unwrap_or(usual)),
-    };
-    control.set_up(|planner, first| {
-        if first {
-            planner.first_start(&first_start)?;
-        }
-        for (path, text) in definitions.iter().flatten() {
-            let options =
-                admin::ImportOptions { skip_unsupported: config.skip_unsupported, ..Default::default() };
-            let notices =
-                admin::import_definitions(planner, text.as_bytes(), options).map_err(|refusal| {
-                    Refusal::new(refusal.code, format!("{}: {}", path.display(), refusal.text))
-                })?;
-            notices
-                .iter()
-                .for_each(|notice| tracing::warn!(file = ?path, ?notice, "left out of the definitions"));
-        }
-        Ok(())
-    })?;
-    Ok(())
 }
 
 impl Running {

@@ -14,7 +14,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use alarms::{Limits, MemoryLimit, Readings};
+pub use alarms::{Gauges, Limits, MemoryLimit, Readings};
 pub use handle::Handle;
 pub use record::{Record, write_for};
 pub use resources::usable_memory;

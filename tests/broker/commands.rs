@@ -168,3 +168,21 @@ fn explain_gives_its_reason_once() {
     let text = Broker::start(1).cli(&words("exchange explain amq.direct key"));
     assert_eq!(text.matches("has no bindings").count(), 1, "{text}");
 }
+
+#[test]
+fn a_refused_policy_is_explained_in_one_plain_line() {
+    let broker = Broker::start(1);
+    let cause = failure(broker.launch().leveret().args(words("policy set H ^x ha-mode=all")));
+    assert!(cause.starts_with("leveret: Validation failed: ") && !cause.contains("\\n"), "{cause}");
+}
+
+#[test]
+fn check_names_the_part_that_is_missing() {
+    for part in ["data/messages", "data/topology.redb"] {
+        let launch = Broker::start(1).stop();
+        fs::rename(launch.path(part), launch.path("gone")).unwrap();
+        let output = run(launch.leveret().arg("check"), "");
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(!output.status.success() && said.contains(part), "{said}");
+    }
+}

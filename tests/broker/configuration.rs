@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 
 use crate::support::certificates::Authority;
 use crate::support::wire::{self, Wire, declaration};
-use crate::support::{Broker, Launch};
+use crate::support::{Broker, Launch, run, succeeded};
 
 const CONFIG: &str = include_str!("../samples/rabbitmq.conf");
 const DEFINITIONS: &str = include_str!("../samples/definitions-rabbitmq-4.2.json");
@@ -96,4 +96,65 @@ fn guest_stays_deleted() {
     let broker = Broker::start(1);
     broker.cli(&["user", "delete", "guest"]);
     assert!(!admits(&broker.kill().start(), "guest", "guest", "/"));
+}
+
+#[test]
+fn unchanged_definitions_undo_no_revocation_if_they_are_to_be_skipped() {
+    let skip = |launch: Launch, skip: bool| {
+        launch.file("rabbitmq.conf", format!("definitions.skip_if_unchanged = {skip}"))
+    };
+    let has_user = |broker: &Broker| admits(broker, "shop-app", "maple-orbit-2846", "/");
+    let revoke = |broker: Broker| {
+        assert!(has_user(&broker));
+        broker.cli(&["user", "delete", "shop-app", "-y"]);
+        broker.kill()
+    };
+    let launch = Launch::new(1).config("").file("boot/1.json", DEFINITIONS).with(&["--definitions", "boot"]);
+    // Without the key, each start imports.
+    let launch = revoke(revoke(launch.start()).start());
+
+    let broker = skip(launch, true).file("boot/1.json", DEFINITIONS.replace('\n', "\r\n")).start();
+    assert!(!has_user(&broker) && !broker.await_log("unchanged").contains("no effect"));
+
+    // An import that failed is not remembered, and does not make the last one forgotten.
+    let launch = broker.kill().file("boot/2.json", r#"{"queues": 1}"#);
+    for _ in 0..2 {
+        assert_eq!(run(&mut launch.serve(), "").status.code(), Some(1));
+    }
+    std::fs::remove_file(launch.path("boot/2.json")).unwrap();
+    let broker = launch.start();
+    assert!(!has_user(&broker));
+
+    // A change to any file imports them all, once.
+    let broker = revoke(broker.kill().file("boot/2.json", r#"{"queues": []}"#).start()).start();
+    assert!(!has_user(&broker));
+    assert!(has_user(&skip(broker.kill(), false).start()));
+}
+
+#[test]
+fn the_printed_settings_are_those_that_a_start_uses() {
+    let file = "total_memory_available_override_value = 500MiB\ndefault_pass = secret\nlog.file = false";
+    let launch = Launch::new(2).config(file);
+    let shown = succeeded(run(launch.serve().arg("--print-config"), ""));
+    assert!(!launch.path("data").exists());
+    assert!(!["secret", "None", "Some(", "{"].iter().any(|text| shown.contains(text)), "{shown}");
+
+    let node = &launch.variable("RABBITMQ_DEFAULT_PASS", "guest").start().api().get("nodes")[0];
+    assert_eq!(node["mem_limit"], 300 << 20);
+    let disk = bytesize::ByteSize(node["disk_free_limit"].as_u64().unwrap()).to_string();
+    for (name, value) in [
+        ("AMQP listener", "127.0.0.1:0"),
+        ("Shards", "2"),
+        ("Memory limit", "300.0 MiB"),
+        ("Free disk limit", &disk),
+        ("Log", "info, as text"),
+        ("heartbeat", "60"),
+        ("default_user", "guest"),
+        ("Without effect", "log.file"),
+    ] {
+        assert!(
+            shown.lines().any(|line| line.strip_prefix(name).map(str::trim) == Some(value)),
+            "{name}: {shown}"
+        );
+    }
 }

@@ -15,6 +15,7 @@ mod lifecycle;
 mod limits;
 mod messaging;
 mod order;
+mod owners;
 #[path = "../support/mod.rs"]
 mod support;
 mod surroundings;

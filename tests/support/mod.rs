@@ -83,7 +83,7 @@ impl Launch {
         command
     }
 
-    fn serve(&self) -> Command {
+    pub fn serve(&self) -> Command {
         let mut command = self.leveret();
         command.args(["serve", "--shards", &self.shards.to_string()]).args(&self.arguments);
         command.env("LEVERET_AMQP_LISTEN", "127.0.0.1:0").env("LEVERET_HTTP_LISTEN", "127.0.0.1:0");

@@ -14,7 +14,7 @@ const WITHOUT_MEANING: &[(&str, &str)] = &[
          background_gc_target_interval vhost_restart_strategy default_worker_pool_size socket_writer.gc_threshold \
          num_acceptors.tcp num_acceptors.ssl prevent_startup_if_node_was_reset credentials_obfuscation.* \
          mqtt.* web_mqtt.* stomp.* web_stomp.* shovel.* federation.* tracing.* event_exchange.* aws.* \
-         message_interceptors.* http_dispatch.* management_agent.* auth_cache.* auth_ldap.* auth_http.* auth_oauth2.*",
+         message_interceptors.outgoing.* http_dispatch.* management_agent.* auth_cache.* auth_ldap.* auth_http.* auth_oauth2.*",
     ),
     (
         "",
@@ -23,9 +23,9 @@ const WITHOUT_MEANING: &[(&str, &str)] = &[
          ssl_cert_login_san_type ssl_cert_login_san_index anonymous_login_user anonymous_login_pass \
          channel_max_per_node consumer_max_per_channel session_max_per_connection link_max_per_session \
          ranch_connection_max vhost_max cluster_exchange_limit cluster_queue_limit runtime_parameters.limits.* \
-         default_users.* default_policies.* default_limits.* vm_memory_high_watermark_paging_ratio \
-         vm_memory_calculation_strategy memory_monitor_interval total_memory_available_override_value \
-         definitions.skip_if_unchanged definitions.hashing.algorithm definitions.tls.* ssl_options tcp_listen_options",
+         default_users.* vm_memory_high_watermark_paging_ratio \
+         vm_memory_calculation_strategy memory_monitor_interval \
+         definitions.hashing.algorithm definitions.tls.* ssl_options tcp_listen_options",
     ),
     (
         "tcp_listen_options.",
@@ -44,7 +44,7 @@ const WITHOUT_MEANING: &[(&str, &str)] = &[
          enable_queue_totals rates_mode sample_retention_policies.* require_auth_for_api_reference oauth_* \
          listener.server.* listener.ssl_opts listener.ssl_opts.* restrictions.quorum_queue_replica_operations.disabled",
     ),
-    ("prometheus.", "filter_aggregated_queue_metrics_pattern tcp.listener"),
+    ("prometheus.", "filter_aggregated_queue_metrics_pattern"),
     ("management.tcp.", HTTP_TUNING),
     ("management.ssl.", HTTP_TUNING),
     ("prometheus.tcp.", HTTP_TUNING),
@@ -110,6 +110,16 @@ const REFUSED: &[(&str, &[&str], &str)] = &[
         "prometheus.authentication.enabled",
         &["false"],
         "scrape /metrics on the HTTP port, which needs a login",
+    ),
+    (
+        "default_limits.* default_policies.*",
+        &[],
+        "Leveret puts nothing on a new vhost; give each its limits and operator policies when you make it",
+    ),
+    (
+        "message_interceptors.incoming.*",
+        &[],
+        "Leveret stamps no time or node on messages, so consumers would get what the publisher wrote",
     ),
     ("definitions.https.url", &[], "Leveret reads definitions only from files"),
 ];

@@ -24,6 +24,8 @@ pub struct Draft {
     pub amqp_tls: TlsDraft,
     pub management: Web,
     pub prometheus: Web,
+    /// Wins over the plain port and address.
+    pub prometheus_listener: Option<Vec<std::net::SocketAddr>>,
     pub mechanisms: Option<Vec<Mechanism>>,
     /// The keys that have no meaning here.
     pub unused: Vec<String>,
@@ -78,6 +80,10 @@ const KEYS: &[(&str, Setter<Draft>)] = &[
     ("listeners.ssl.*", |d, s| push(&mut d.amqps, Some(values::address_or_port(s.value)?))),
     ("management.listener.port", |d, s| set(&mut d.management.plain.port, Some(port(s)?))),
     ("management.listener.ip", |d, s| set(&mut d.management.plain.ip, Some(values::ip(s.value)?))),
+    ("prometheus.tcp.listener", |d, s| {
+        let address = (s.value != "none").then(|| values::address(s.value)).transpose()?;
+        set(&mut d.prometheus_listener, Some(Vec::from_iter(address)))
+    }),
     ("prometheus.path", |d, s| set(&mut d.config.metrics.path, metrics_path(s.value)?)),
     ("prometheus.return_per_object_metrics", |d, s| set(&mut d.config.metrics.per_object, switch(s.value)?)),
     ("tcp_listen_options.backlog", |d, s| set(&mut d.config.tcp.backlog, number(s.value, 1..=i32::MAX)?)),
@@ -123,6 +129,8 @@ const KEYS: &[(&str, Setter<Draft>)] = &[
     ("management.load_definitions", definitions),
     ("definitions.local.path", definitions),
     ("definitions.import_backend", |_, s| choice(s.value, &[("local_filesystem", true), ("local", true)])),
+    ("definitions.skip_if_unchanged", |d, s| set(&mut d.config.skip_if_unchanged, switch(s.value)?)),
+    ("total_memory_available_override_value", |d, s| set(&mut d.config.total_memory, Some(size(s.value)?))),
     ("vm_memory_high_watermark.absolute", |d, s| {
         set(&mut d.config.memory, Some(MemoryLimit::Bytes(size(s.value)?)))
     }),

@@ -4,6 +4,7 @@ mod file;
 mod flags;
 mod foreign;
 mod keys;
+mod show;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -20,8 +21,8 @@ pub use self::flags::Flags;
 use self::keys::{Draft, Endpoint, TlsDraft};
 pub use self::values::ALL_INTERFACES;
 use super::{Outcome, read_text};
-use crate::control::MemoryLimit;
-use crate::shard::{TcpOptions, TlsSettings};
+use crate::control::{self, Limits, MemoryLimit};
+use crate::shard::{self, TcpOptions, TlsSettings};
 use crate::{admin, client, topology};
 
 const AMQP_PORT: u16 = 5672;
@@ -39,6 +40,9 @@ pub struct Config {
     pub metrics: admin::MetricsOptions,
     pub definitions: Option<PathBuf>,
     pub skip_unsupported: bool,
+    pub skip_if_unchanged: bool,
+    /// Stands for the machine's memory.
+    pub total_memory: Option<u64>,
     pub memory: Option<MemoryLimit>,
     pub disk_free: Option<MemoryLimit>,
     pub log_level: Option<LevelFilter>,
@@ -135,6 +139,42 @@ impl Config {
         config.log_format = flags.log_format.unwrap_or(config.log_format);
         Ok(config)
     }
+
+    pub(super) fn first_start(&self) -> topology::FirstStart {
+        let (given, usual) = (&self.first, topology::FirstStart::default());
+        let password = given.password.as_ref().map(|password| password.0.clone());
+        let wants_user = self.definitions.is_none() || password.is_some() || given.user.is_some();
+        let user = usual.user.filter(|_| wants_user);
+        let [configure, write, read] = usual.permissions;
+        topology::FirstStart {
+            vhost: given.vhost.clone().unwrap_or(usual.vhost),
+            user: user.map(|guest| (given.user.clone().unwrap_or(guest.0), password.unwrap_or(guest.1))),
+            tags: given.tags.clone().unwrap_or(usual.tags),
+            permissions: [(&given.configure, configure), (&given.write, write), (&given.read, read)]
+                .map(|(given, usual)| given.clone().unwrap_or(usual)),
+        }
+    }
+
+    pub(super) fn shard_count(&self) -> u16 {
+        self.shards.unwrap_or_else(shard::default_shard_count)
+    }
+
+    pub(super) fn log_level(&self) -> LevelFilter {
+        self.log_level.unwrap_or(LevelFilter::INFO)
+    }
+
+    pub(super) fn usable_memory(&self) -> u64 {
+        control::usable_memory().min(self.total_memory.unwrap_or(u64::MAX))
+    }
+
+    pub(super) fn limits(&self) -> Limits {
+        let in_bytes = |limit| match limit {
+            MemoryLimit::Relative(share) => MemoryLimit::Bytes((share * self.usable_memory() as f64) as u64),
+            bytes => bytes,
+        };
+        let memory = in_bytes(self.memory.unwrap_or(Limits::default().memory));
+        Limits { memory, disk_free: self.disk_free.map(in_bytes) }
+    }
 }
 
 fn listeners(draft: &Draft, flags: &Flags) -> Outcome<Vec<Listen>> {
@@ -146,6 +186,7 @@ fn listeners(draft: &Draft, flags: &Flags) -> Outcome<Vec<Listen>> {
         (plain, _) => plain.addresses(),
     };
     let amqp = draft.amqp.clone().unwrap_or(loopback(AMQP_PORT));
+    let scraped = draft.prometheus_listener.clone().unwrap_or_else(|| prometheus.plain.addresses());
     let no_flag = &Vec::new();
     let kinds = [
         (Service::Amqp, &flags.amqp_listen, amqp, None),
@@ -157,7 +198,7 @@ fn listeners(draft: &Draft, flags: &Flags) -> Outcome<Vec<Listen>> {
             management.secure.addresses(),
             Some(("management.ssl", &management.tls)),
         ),
-        (Service::Prometheus, &flags.prometheus_listen, prometheus.plain.addresses(), None),
+        (Service::Prometheus, &flags.prometheus_listen, scraped, None),
         (
             Service::Prometheus,
             no_flag,

@@ -91,6 +91,9 @@ fn a_fault_is_named_with_its_line_and_a_remedy() {
         ("auth_backends.1 = ldap", "cannot be honoured"),
         ("proxy_protocol = true", "cannot be honoured"),
         ("ssl_options.crl_check = peer", "cannot be honoured"),
+        ("default_limits.vhosts.1.max_queues = 5", "cannot be honoured"),
+        ("default_policies.operator.a.max_length = 5", "cannot be honoured"),
+        ("message_interceptors.incoming.set_header_timestamp.overwrite = true", "cannot be honoured"),
         ("auth_mechanisms.1 = ANONYMOUS", "must list PLAIN"),
         ("default_user = admin", "needs a password"),
         ("listeners.ssl.1 = 5671", "ssl_options.certfile must be set"),
@@ -110,4 +113,12 @@ fn settings_that_would_loosen_security_are_left_aside_by_name() {
         load("loopback_users.guest = false\nauth_backends.1 = internal\nloopback_users.ops = true").unwrap();
     assert_eq!(config.unused, ["loopback_users.guest", "auth_backends.1"]);
     assert_eq!(config.topology.loopback_users, ["ops"]);
+}
+
+#[test]
+fn a_closed_or_local_prometheus_listener_stays_so() {
+    for (value, expected) in [("none", &[][..]), ("127.0.0.1:9", &["Prometheus 127.0.0.1:9"])] {
+        let config = load(format!("prometheus.tcp.listener = {value}\nprometheus.tcp.port = 15692")).unwrap();
+        assert_eq!(&ports(&config)[2..], expected);
+    }
 }

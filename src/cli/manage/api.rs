@@ -175,7 +175,9 @@ fn interpret((status, body): Answer) -> Outcome<Value> {
     if status.is_success() {
         return Ok(value.map_err(|_| "the answer is not JSON; is that the broker's HTTP port?")?);
     }
-    let reason = value.ok().and_then(|value| value["reason"].as_str().map(str::to_owned));
+    // A refused policy's reason comes in paragraphs, as RabbitMQ's does.
+    let reason =
+        value.ok().and_then(|value| Some(value["reason"].as_str()?.trim_end().replace("\n\n", ": ")));
     let hint = if status == StatusCode::UNAUTHORIZED { "; check the login in LEVERET_URL" } else { "" };
     Err(format!("{} (HTTP {}){hint}", reason.unwrap_or_else(|| "refused".into()), status.as_u16()).into())
 }

@@ -19,7 +19,7 @@ use serde_json::{Map, Value, json};
 
 use self::api::{Api, path};
 use self::output::Column;
-pub use self::output::printable;
+pub use self::output::{cell, pairs, printable};
 use super::{Outcome, print};
 use crate::admin::typed_value;
 

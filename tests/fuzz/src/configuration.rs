@@ -15,7 +15,7 @@ const PASSWORD: &str = "q7Zk0vXw2LmN9rTb";
 
 thread_local!(static FILE: NamedTempFile = NamedTempFile::new().unwrap());
 
-/// The settings as `--print-config` shows them.
+/// Every setting, as text.
 fn load(bytes: &[u8]) -> Result<String, String> {
     let path = FILE.with(|file| file.path().to_owned());
     fs::write(&path, bytes).unwrap();
