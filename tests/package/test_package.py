@@ -3,7 +3,7 @@
 import json
 import os
 import re
-import signal
+import shlex
 import socket
 import subprocess
 from pathlib import Path
@@ -65,6 +65,14 @@ def container_filter():
     return rules
 
 
+def reload_command(pid):
+    """The unit's, which may count on nothing but the shell."""
+    line = re.search(r"^ExecReload=(/bin/sh .*)", (PACKAGING / "leveret.service").read_text(), re.MULTILINE)[
+        1
+    ]
+    return shlex.split(line.replace("${MAINPID}", str(pid)))
+
+
 @pytest.mark.parametrize("make_filter", [service_filter, container_filter])
 def test_the_broker_reports_ready_works_and_stops_under_the_filter(tree, tmp_path, make_filter):
     leveret, loadgen = tree / "usr/bin/leveret", tree / "usr/bin/leveret-loadgen"
@@ -87,7 +95,9 @@ def test_the_broker_reports_ready_works_and_stops_under_the_filter(tree, tmp_pat
             run += ["--size", "64KiB", "--messages", "1000", "--persistent"]
             output(*run, "--backlog", **confined)
             output(*run, "--confirms", "100", "--consumers", "0", "--keep", **confined)
-            broker.send_signal(signal.SIGHUP)
+            output(
+                *reload_command(broker.pid), preexec_fn=confined["preexec_fn"], env={"PATH": str(tmp_path)}
+            )
             broker.terminate()
             assert broker.wait() == 0
             assert systemd.recv(100) == b"STOPPING=1\n"
@@ -110,7 +120,25 @@ def test_every_example_in_the_configuration_is_a_setting_that_has_an_effect(tree
     (tmp_path / "all.conf").write_text(re.sub(r"^# ", "", text, flags=re.MULTILINE))
     shown = output(tree / "usr/bin/leveret", "serve", "--config", tmp_path / "all.conf", "--print-config")
     assert "[::]:5671" in shown
-    assert "unused: []" in shown
+    assert re.search(r"^Without effect +-$", shown, re.MULTILINE)
+
+
+def test_every_link_in_the_documentation_leads_to_a_file_of_the_package(tree):
+    pages = (tree / "usr/share/doc/leveret").rglob("*.md")
+    links = [page.parent / to for page in pages for to in re.findall(r"\]\(([^:#)]+)[#)]", page.read_text())]
+    assert len(links) > 50
+    assert [link for link in links if not link.exists()] == []
+
+
+def test_each_crate_has_its_licence_texts_and_its_source(tree):
+    listing, *texts = re.split(r"=+ Text \d+ =+\n", (tree / "usr/share/doc/leveret/copyright").read_text())
+    entries = re.findall(r"^(\S+) \S+: .+\n  Source: https?://.+\n  Texts: (.+)", listing, re.MULTILINE)
+    found = {name: "".join(texts[int(it) - 1] for it in numbers.split(",")) for name, numbers in entries}
+    assert len(entries) == listing.count("Source:") > 100
+    assert "Mozilla Public License" in found["bitmaps"]
+    assert "Permission is hereby granted" in found["libmimalloc-sys"]
+    assert "Datadog" in found["glommio-ng"]
+    assert str(Path.home() / ".cargo") not in listing
 
 
 @pytest.mark.parametrize(
