@@ -92,6 +92,8 @@ pub(super) struct Backlog {
     top: usize,
     ready: Tally,
     high_streak: u8,
+    /// No ready message of the lowest level arrived before this, so its head need not be read to learn that.
+    lowest_since_ms: u64,
 }
 
 impl Backlog {
@@ -174,13 +176,34 @@ impl Backlog {
         in_order
     }
 
-    /// When the next message of a level arrived. Never, if there is none at hand.
-    fn first_stamp(&mut self, number: u8, store: &mut Store) -> u64 {
-        let stamp = |returned| match self.head(number, returned, store) {
-            Read::Ready(entry) => Some(entry.stamp_ms),
-            _ => None,
+    /// The next message of a level.
+    fn first(&mut self, number: u8, store: &mut Store) -> Read {
+        match self.head(number, true, store) {
+            Read::End => self.head(number, false, store),
+            read => read,
+        }
+    }
+
+    /// Whether the next message, by priority alone, is on its way from the disk.
+    pub fn is_loading(&mut self, store: &mut Store) -> bool {
+        let mut firsts = (0..=self.highest()).rev().map(|number| self.first(number, store));
+        matches!(firsts.find(|read| !matches!(read, Read::End)), Some(Read::Pending))
+    }
+
+    /// The lowest level's share. `Empty` if its next message came after that of the highest.
+    fn take_share(&mut self, store: &mut Store) -> Next {
+        let high_ms = match self.first(self.highest(), store) {
+            Read::Ready(entry) => entry.stamp_ms,
+            _ => u64::MAX,
         };
-        [true, false].into_iter().find_map(stamp).unwrap_or(u64::MAX)
+        if self.lowest_since_ms <= high_ms {
+            match self.first(0, store) {
+                Read::Ready(entry) => self.lowest_since_ms = entry.stamp_ms,
+                Read::Pending => return Next::Pending,
+                Read::End => return Next::Empty,
+            }
+        }
+        if self.lowest_since_ms <= high_ms { self.take_from(0, store) } else { Next::Empty }
     }
 
     /// [`Backlog::take`] for the usual case, without a handle of its own: the next message is in memory, has
@@ -206,12 +229,14 @@ impl Backlog {
     #[inline]
     pub fn take(&mut self, weighted: bool, store: &mut Store) -> Next {
         if weighted && self.top > 0 {
-            self.high_streak = (self.high_streak + 1) % (QUORUM_HIGH_SHARE + 1);
-            if self.high_streak == 0
-                && self.first_stamp(0, store) <= self.first_stamp(self.top as u8, store)
-                && let next @ Next::Ready(_) = self.take_from(0, store)
-            {
-                return next;
+            let share =
+                if self.high_streak == QUORUM_HIGH_SHARE { self.take_share(store) } else { Next::Empty };
+            // It keeps its turn while it is loaded, or it might be evicted before each next one.
+            if !matches!(share, Next::Pending) {
+                self.high_streak = (self.high_streak + 1) % (QUORUM_HIGH_SHARE + 1);
+            }
+            if !matches!(share, Next::Empty) {
+                return share;
             }
         }
         loop {
@@ -299,9 +324,16 @@ impl Backlog {
     }
 
     pub fn put_back(&mut self, number: u8, span: Span, redelivered: bool) {
-        self.ready += tally_of(&span);
-        self.top = self.top.max(number.into());
+        self.count_again(number, &span);
         self.level(number).returned.insert(span.first, (span, redelivered));
+    }
+
+    fn count_again(&mut self, number: u8, span: &Span) {
+        self.ready += tally_of(span);
+        self.top = self.top.max(number.into());
+        if number == 0 {
+            self.lowest_since_ms = 0;
+        }
     }
 
     pub fn take_returned(&mut self, number: u8, position: u64) -> Option<(Span, bool)> {
@@ -384,10 +416,7 @@ impl Backlog {
     /// Undoes [`Backlog::pull`].
     pub fn restore(&mut self, number: u8, span: Span) {
         match self.level(number).withheld.remove(&span.first) {
-            Some(_) => {
-                self.ready += tally_of(&span);
-                self.top = self.top.max(number.into());
-            }
+            Some(_) => self.count_again(number, &span),
             None => self.put_back(number, span, true),
         }
     }

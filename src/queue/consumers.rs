@@ -23,7 +23,7 @@ pub(super) struct Consumer {
     pub grant: u32,
     /// How many ready messages are kept for it until its channel answers.
     reserved: u32,
-    /// Its channel's answer, while those who asked earlier have not answered yet.
+    /// Its channel's answer, while it waits for those who asked earlier, or for the disk.
     pub early_grant: Option<u32>,
     pace: Pace,
     unacknowledged: u32,
@@ -254,11 +254,12 @@ impl Consumers {
     }
 
     /// The answer that may be acted on now. Channels answer in any order, but consumers keep their turns.
-    pub fn next_answer(&mut self) -> Option<(ConsumerSlot, u32)> {
+    /// A grant also waits while the next message `is_loading`.
+    pub fn next_answer(&mut self, is_loading: impl FnOnce() -> bool) -> Option<(ConsumerSlot, u32)> {
         loop {
             let slot = *self.askers.front()?;
             if let Some(asker) = self.all.get_mut(slot as usize).filter(|asker| asker.reserved > 0) {
-                let count = asker.early_grant.take()?;
+                let count = asker.early_grant.take_if(|count| *count == 0 || !is_loading())?;
                 self.askers.pop_front();
                 return Some((slot, count));
             }
@@ -344,14 +345,20 @@ impl Consumers {
     pub fn set_asking(&mut self, slot: ConsumerSlot, wanted: u32, now_ms: u64) {
         let consumer = &mut self.all[slot as usize];
         let room = u32::from(consumer.pace.channel_wide).saturating_sub(consumer.unacknowledged);
-        (consumer.state, consumer.reserved) = (State::Asking, wanted.min(room));
+        consumer.state = State::Asking;
+        self.reserve(slot, wanted.min(room), now_ms);
+        self.ready.pop();
+    }
+
+    /// Keeps messages for a consumer that has none kept, if it still waits for a grant.
+    pub fn reserve(&mut self, slot: ConsumerSlot, count: u32, now_ms: u64) {
         self.reserved_at_ms = now_ms;
-        self.reserved += u64::from(consumer.reserved);
-        if consumer.reserved > 0 {
+        if count > 0 && self.get(slot).state == State::Asking {
+            self.get(slot).reserved = count;
+            self.reserved += u64::from(count);
             self.askers.push_back(slot);
             self.asks += 1;
         }
-        self.ready.pop();
     }
 
     /// The consumer from `next` has nothing to read until it is offered again.

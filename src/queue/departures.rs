@@ -15,11 +15,11 @@ use super::rewriting::{Rewritten, Stranded};
 use super::schedule::Due;
 use super::{Command, Context, Loss, Origin, Queue};
 use crate::message::{Message, QueueId, Span, View};
-use crate::store::{Entry, Read, Store};
+use crate::store::{Entry, Read, Store, Tally};
 
 const MAX_MOVES: usize = 4096;
 const MAX_MOVE_BYTES: usize = 4 << 20;
-/// How many scattered dead letters are read from disk at once.
+/// How many scattered dead letters are read from disk at once, if they fit the store's cache.
 const READ_AHEAD: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -158,14 +158,21 @@ impl Queue {
             return false;
         }
         let (departures, backlog) = (self.departures.get_or_insert_default(), &self.backlog);
-        let mut read = |lane: u8, span: &Span| match (backlog.lane(lane), span.count) {
-            (Some(handle), 1) => context.store.read(handle, span.first),
-            (Some(handle), _) => context.store.scan(handle, span.first),
+        let read = |lane: u8, span: &Span, store: &mut Store| match (backlog.lane(lane), span.count) {
+            (Some(handle), 1) => store.read(handle, span.first),
+            (Some(handle), _) => store.scan(handle, span.first),
             (None, _) => Read::End,
         };
-        let entry = match read(lane, &span) {
+        let entry = match read(lane, &span, &mut context.store) {
             Read::Pending => {
-                departures.dying.iter().take(READ_AHEAD).for_each(|(lane, span, _)| drop(read(*lane, span)));
+                let mut asked = Tally::default();
+                for (lane, span, _) in departures.dying.iter().take(READ_AHEAD) {
+                    asked += Tally { count: 1, body_bytes: span.body_bytes / u64::from(span.count) };
+                    if asked.count > context.store.room_for_reads(asked) as u64 {
+                        break;
+                    }
+                    read(*lane, span, &mut context.store);
+                }
                 return false;
             }
             Read::Ready(entry) if entry.position < span.end() => Some(entry),

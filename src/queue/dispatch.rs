@@ -78,6 +78,9 @@ impl Queue {
 
     /// A channel has granted `count` messages, or declined with 0.
     pub(super) fn hear_answer(&mut self, slot: ConsumerSlot, count: u32, context: &mut Context) {
+        if count > 0 && !self.consumers.has_reservation(slot) && self.backlog.is_loading(&mut context.store) {
+            self.consumers.reserve(slot, 1, self.expiry_clock_ms(context));
+        }
         if self.consumers.has_reservation(slot) {
             let early = &mut self.consumers.get(slot).early_grant;
             *early = (*early).max(Some(count));
@@ -87,10 +90,17 @@ impl Queue {
         self.use_early_grants(context);
     }
 
-    pub(super) fn use_early_grants(&mut self, context: &mut Context) {
-        while let Some((slot, count)) = self.consumers.next_answer() {
+    /// True if it used any. A grant waits for the disk: if it were handed back, a message that is larger than
+    /// the store's cache would be evicted again before the next one came.
+    pub(super) fn use_early_grants(&mut self, context: &mut Context) -> bool {
+        let mut has_used = false;
+        while let Some((slot, count)) =
+            self.consumers.next_answer(|| self.backlog.is_loading(&mut context.store))
+        {
             self.use_grant(slot, count, context);
+            has_used = true;
         }
+        has_used
     }
 
     /// The time by which ready messages expire.

@@ -135,7 +135,11 @@ impl Queue {
                 returns::LANE => queue.retries = Some(Retries::new(ReturnCounts::recover(id, lane))),
                 deduplication::LANE => queue.deduplicator = Some(Box::new(Deduplicator::recover(id, lane))),
                 schedule::FIRST_LANE.. => runs.push((key, lane)),
-                priority => queue.backlog.adopt(priority as u8, lane, &context.store),
+                number => match u8::try_from(number) {
+                    Ok(priority) => queue.backlog.adopt(priority, lane, &context.store),
+                    // It stays on disk until the first start without its queue.
+                    Err(_) => tracing::error!(queue = id.0, lane = number, "an unknown lane is left unread"),
+                },
             }
         }
         if !runs.is_empty() {
@@ -175,9 +179,12 @@ impl Queue {
     /// Does what is due. True if there is more than one turn should take.
     pub fn work(&mut self, context: &mut Context) -> bool {
         self.steps += STEPS_PER_TURN;
+        let mut has_more = false;
         match self.definition.kind {
             QueueKind::Classic | QueueKind::Quorum => {
                 self.end_pauses(context);
+                // Publishes that wait for the outcome of a grant need another turn.
+                has_more = self.consumers.reserved() > 0 && self.use_early_grants(context);
                 self.serve_getters(context);
                 self.dispatch(context);
                 self.expire_heads(context);
@@ -191,7 +198,7 @@ impl Queue {
             QueueKind::Delay => {}
         }
         self.depart(context);
-        let has_more = self.follow_schedule(context) | self.run_errands(context);
+        has_more |= self.follow_schedule(context) | self.run_errands(context);
         self.ids_deadline =
             self.deduplicator.as_mut().and_then(|ids| ids.expire(context.now.clock_ms, &mut context.store));
         if self.unused_at().is_some_and(|at| at <= context.now.clock_ms) {

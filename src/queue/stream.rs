@@ -118,8 +118,7 @@ impl Queue {
         loop {
             if max_bytes.is_none_or(|limit| self.backlog.ready().body_bytes <= limit) {
                 let Some(max_age_ms) = max_age_ms else { return };
-                let Read::Ready(oldest) = self.backlog.head(0, false, &mut context.store) else { return };
-                let deadline = oldest.stamp_ms.saturating_add(max_age_ms).saturating_add(1);
+                let Some(deadline) = self.oldest_deadline(max_age_ms, &mut context.store) else { return };
                 if deadline > context.now.clock_ms {
                     self.head_deadline = Some(deadline);
                     return;
@@ -131,5 +130,15 @@ impl Queue {
             let Next::Ready(taken) = self.backlog.take_fresh(0, &mut context.store) else { return };
             self.forget(0, span_of(&taken.entry), context);
         }
+    }
+
+    /// It is noted, or a message that is larger than the store's cache would be read again and again.
+    fn oldest_deadline(&mut self, max_age_ms: u64, store: &mut Store) -> Option<u64> {
+        self.backlog.noted_deadline(0, false, store).or_else(|| {
+            let Read::Ready(oldest) = self.backlog.head(0, false, store) else { return None };
+            let deadline = oldest.stamp_ms.saturating_add(max_age_ms).saturating_add(1);
+            self.backlog.note_head(0, false, oldest.position, deadline);
+            Some(deadline)
+        })
     }
 }

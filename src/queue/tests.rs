@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::test_store::{QUEUE, TestStore};
 use super::*;
 use crate::message::{ConnectionId, Flags, Message, Now, Span, View};
-use crate::store::{MemoryDisk, Options};
+use crate::store::{LaneKey, MemoryDisk, Options};
 use crate::topology::{QueueDefinition, QueueSettings, Returned, Topology};
 
 const CHANNEL: ChannelId =
@@ -226,4 +226,19 @@ fn a_condemned_queue_is_gone_to_everyone_else() {
         bench.answers[..],
         [Answer::Refused(_), Answer::Counts { messages: 1, .. }, Answer::Gone]
     ));
+}
+
+#[test]
+fn a_lane_of_no_known_purpose_is_neither_delivered_nor_changed() {
+    for number in [deduplication::LANE + 1, schedule::FIRST_LANE - 1] {
+        let mut bench = Bench::new(0, QueueSettings::default());
+        let (key, store) = (LaneKey { queue: QUEUE, number }, &mut bench.context.store);
+        let lane = store.open_lane(key, true);
+        store.append(lane, &Message::opaque(b"no message"), 0, true);
+        bench.queue = Queue::new(bench.queue.definition.clone(), vec![(key, lane)], &mut bench.context);
+        bench.consume(0, 0, 0);
+        bench.publish(7, 0, true);
+        assert_eq!(Vec::from_iter(bench.run().iter().map(|got| got.number)), [7]);
+        assert_eq!(bench.context.store.ahead(lane).count, 1);
+    }
 }

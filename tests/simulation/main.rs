@@ -3,6 +3,7 @@
 mod chaos;
 mod client;
 mod crashes;
+mod eviction;
 mod features;
 mod hang_ups;
 mod limits;

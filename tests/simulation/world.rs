@@ -13,7 +13,7 @@ use fastrand::Rng;
 use leveret::engine::{Engine, Envelope, Notice, Peer, Setup};
 use leveret::message::{ConnectionId, Now, QueueId};
 use leveret::queue::errand::{Report, Task};
-use leveret::store::{self, Completion, Job, MemoryDisk, Options, Store, StoreError};
+use leveret::store::{self, Completion, Job, JobKind, MemoryDisk, Options, Store, StoreError};
 use leveret::topology::{Change, FirstStart, Planner, Request};
 
 const START_MS: u64 = 1_800_000_000_000;
@@ -69,6 +69,10 @@ pub struct World {
     pub paused_shard: Option<usize>,
     /// No deletion of a queue takes effect, as on a full disk.
     pub deletions_stalled: bool,
+    /// Each turn is followed by another, as other clients would bring about.
+    pub is_busy: bool,
+    /// How many jobs have read from the disk.
+    pub reads: usize,
     random: Rng,
     options: Options,
     shards: Vec<Shard>,
@@ -89,6 +93,8 @@ impl World {
             disk_stalled: false,
             paused_shard: None,
             deletions_stalled: false,
+            is_busy: false,
+            reads: 0,
             random: Rng::with_seed(seed),
             options,
             shards: Vec::new(),
@@ -204,7 +210,7 @@ impl World {
             actors.extend((!shard.jobs.is_empty() && !self.disk_stalled).then_some(Actor::Disk(index)));
         }
         match self.random.choice(actors).filter(|_| !self.down) {
-            Some(Actor::Shard(index)) => self.turn(index),
+            Some(Actor::Shard(index)) => (0..=u8::from(self.is_busy)).for_each(|_| self.turn(index)),
             Some(Actor::Disk(index)) => self.run_job(index),
             Some(Actor::Control) => self.control(),
             None => return false,
@@ -293,6 +299,7 @@ impl World {
     fn run_job(&mut self, index: usize) {
         let shard = &mut self.shards[index];
         let job = shard.jobs.remove(self.random.usize(..shard.jobs.len())).expect("it is in range");
+        self.reads += usize::from(job.kind() == JobKind::Read);
         shard.completions.push(job.run(&*self.disk));
         self.down |= self.disk.faults().changes_until_power_cut == Some(0);
     }

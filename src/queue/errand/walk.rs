@@ -8,7 +8,7 @@ use crate::queue::Queue;
 use crate::queue::schedule::{Due, Listing, Search, hash_id};
 use crate::store::{Entry, Read, Store};
 
-/// How many scattered delays are read from disk at once.
+/// How many scattered delays are read from disk at once, if they fit the store's cache.
 const READ_AHEAD: usize = 64;
 /// The next deadline is the least of every run's, so it costs as much as several messages.
 const LISTING_UNITS: usize = 8;
@@ -145,7 +145,8 @@ impl ByDue {
             match read(position, store) {
                 Read::Ready(entry) => return Poll::Ready(Some(entry)),
                 Read::Pending => {
-                    self.next.iter().take(READ_AHEAD).for_each(|&(_, later)| drop(read(later, store)));
+                    let room = store.room_for_reads(queue.backlog.ready()).min(READ_AHEAD);
+                    self.next.iter().take(room).for_each(|&(_, later)| drop(read(later, store)));
                     break;
                 }
                 // It was cancelled or released, or came later.
