@@ -12,10 +12,11 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 
+use super::clock_watch::ClockWatch;
 use super::resources::{own_memory, usable_memory};
 use super::writer::Command;
 use crate::engine::Envelope;
-use crate::shard::{Clock, Mailboxes, receive_or_trim};
+use crate::shard::{Mailboxes, receive_or_trim};
 
 const MIB: u64 = 1024 * 1024;
 /// Kept in a file and given up when something else fills the disk, so that acks can still be recorded.
@@ -125,8 +126,7 @@ pub struct Monitor {
     pub gauges: Arc<Gauges>,
     pub mailboxes: Mailboxes<Envelope>,
     pub commands: Sender<Command>,
-    pub clock: Clock,
-    pub saved_offset_ms: i64,
+    pub clock: ClockWatch,
 }
 
 impl Monitor {
@@ -146,7 +146,9 @@ impl Monitor {
                 Some(_) => signals.recv_timeout(RECHECK_PAUSE),
                 None => receive_or_trim(signals),
             };
-            self.watch_clock();
+            if self.clock.is_save_due() {
+                let _ = self.commands.send(Command::SaveClock);
+            }
             if matches!(signal, Ok(Signal::Stop) | Err(RecvTimeoutError::Disconnected)) {
                 return;
             }
@@ -167,16 +169,6 @@ impl Monitor {
             Some(true)
         } else {
             held
-        }
-    }
-
-    /// Notes a step of the wall clock, so that stored deadlines keep their meaning after a restart.
-    fn watch_clock(&mut self) {
-        let now = self.clock.now();
-        let offset_ms = now.clock_ms as i64 - now.wall_ms as i64;
-        if offset_ms.abs_diff(self.saved_offset_ms) > 1000 {
-            self.saved_offset_ms = offset_ms;
-            let _ = self.commands.send(Command::SaveClockOffset(offset_ms));
         }
     }
 }

@@ -10,11 +10,12 @@ use redb::{ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, Tab
 
 use super::ControlError;
 use super::record::{Record, write_for};
+use crate::shard::{Clock, ClockMark};
 use crate::topology::Planner;
 
 const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 /// One row: the format, then the fields of [`Header`].
-const HEADER: TableDefinition<(), (u32, u64, u64, i64)> = TableDefinition::new("header");
+const HEADER: TableDefinition<(), (u32, u64, u64, u64, i64)> = TableDefinition::new("header");
 const FORMAT: u32 = 1;
 
 /// The records are read once, at start.
@@ -27,37 +28,50 @@ struct Header {
     commits: u64,
     /// No id at or above this has been given out.
     id_limit: u64,
-    clock_offset_ms: i64,
+    clock: ClockMark,
 }
 
 type Writes = Vec<(Vec<u8>, Option<Record>)>;
 
-#[derive(Default)]
 pub struct Database {
     path: PathBuf,
     /// redb must be reopened after a failed write.
     open: Option<redb::Database>,
     header: Header,
+    /// Each commit stores its mark.
+    pub clock: Clock,
     /// Makes commits fail.
     #[cfg(test)]
     pub fault: std::sync::Arc<std::sync::Mutex<Option<ErrorKind>>>,
 }
 
 impl Database {
+    fn unopened(path: &Path) -> Self {
+        let header = Header::default();
+        Self {
+            path: path.into(),
+            open: None,
+            header,
+            clock: Clock::start(header.clock),
+            #[cfg(test)]
+            fault: Default::default(),
+        }
+    }
+
     /// Opens or creates it, and loads all that it holds into `planner`.
     pub fn open(path: &Path, planner: &mut Planner) -> Result<Self, ControlError> {
-        let database = Self { path: path.into(), ..Self::default() };
+        let database = Self::unopened(path);
         let (open, header) = database.connect()?;
         if header.commits > 0 {
             database.load(&open, planner)?;
         }
         planner.skip_ids(header.id_limit);
-        Ok(Self { open: Some(open), header, ..database })
+        Ok(Self { open: Some(open), header, clock: Clock::start(header.clock), ..database })
     }
 
     /// Verifies every page of a copy in memory, so that the file is not repaired, and loads it into `planner`.
     pub fn verify(path: &Path, planner: &mut Planner) -> Result<(), ControlError> {
-        let database = Self { path: path.into(), ..Self::default() };
+        let database = Self::unopened(path);
         let open_copy = || -> Result<_, redb::Error> {
             let (bytes, copy) = (fs::read(path)?, InMemoryBackend::new());
             copy.set_len(bytes.len() as u64)?;
@@ -75,10 +89,6 @@ impl Database {
         self.header.commits == 0
     }
 
-    pub fn clock_offset_ms(&self) -> i64 {
-        self.header.clock_offset_ms
-    }
-
     /// Whether [`Self::save`] would write.
     pub fn is_behind(&self, planner: &Planner) -> bool {
         self.lacks_ids(planner) || planner.pending().iter().any(|step| write_for(step).is_some())
@@ -93,8 +103,8 @@ impl Database {
         self.commit(writes, Header { id_limit: planner.next_id() + ID_RESERVATION, ..self.header })
     }
 
-    pub fn save_clock_offset(&mut self, clock_offset_ms: i64) -> Result<(), ControlError> {
-        self.commit(Vec::new(), Header { clock_offset_ms, ..self.header })
+    pub fn save_clock(&mut self) -> Result<(), ControlError> {
+        self.commit(Vec::new(), self.header)
     }
 
     fn lacks_ids(&self, planner: &Planner) -> bool {
@@ -113,7 +123,7 @@ impl Database {
         if let Some(kind) = *self.fault.lock().unwrap() {
             return Err(self.failed(std::io::Error::from(kind).into()));
         }
-        header.commits += 1;
+        (header.commits, header.clock) = (header.commits + 1, self.clock.mark());
         write(&open, &writes, header).map_err(|cause| self.failed(cause))?;
         (self.open, self.header) = (Some(open), header);
         Ok(())
@@ -139,8 +149,8 @@ impl Database {
         };
         match attempt().map_err(|cause| self.failed(cause))? {
             (open, None) => Ok((open, Header::default())),
-            (open, Some((FORMAT, commits, id_limit, clock_offset_ms))) => {
-                Ok((open, Header { commits, id_limit, clock_offset_ms }))
+            (open, Some((FORMAT, commits, id_limit, clock_ms, offset_ms))) => {
+                Ok((open, Header { commits, id_limit, clock: ClockMark { clock_ms, offset_ms } }))
             }
             (_, Some((format, ..))) => Err(self.unreadable(format!("its format is {format}, not {FORMAT}"))),
         }
@@ -184,7 +194,7 @@ fn write(open: &redb::Database, writes: &Writes, header: Header) -> Result<(), r
     let mut transaction = open.begin_write()?;
     // With one phase, damage to the last commit would pass for a torn write and be rolled back in silence.
     transaction.set_two_phase_commit(true);
-    let row = (FORMAT, header.commits, header.id_limit, header.clock_offset_ms);
+    let row = (FORMAT, header.commits, header.id_limit, header.clock.clock_ms, header.clock.offset_ms);
     transaction.open_table(HEADER)?.insert((), row)?;
     let mut records = transaction.open_table(RECORDS)?;
     for (key, record) in writes {

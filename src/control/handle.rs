@@ -8,6 +8,7 @@ use std::thread::{self, JoinHandle};
 use tokio::sync::{Notify, RwLock, RwLockReadGuard, oneshot, watch};
 
 use super::alarms::{Gauges, Monitor, Signal};
+use super::clock_watch::ClockWatch;
 use super::writer::{Command, Writer};
 use super::{Control, Limits, Readings, SharedPlanner};
 use crate::amqp::{Refusal, ReplyCode};
@@ -35,7 +36,7 @@ impl Handle {
         mailboxes: Mailboxes<Envelope>,
         limits: Limits,
     ) -> io::Result<Self> {
-        let Control { database, planner, clock } = control;
+        let (clock, Control { database, planner }) = (control.clock(), control);
         let planner = Arc::new(RwLock::new(planner));
         let (commands, command_receiver) = mpsc::channel();
         let (signals, signal_receiver) = mpsc::sync_channel(1);
@@ -45,8 +46,7 @@ impl Handle {
             gauges: gauges.clone(),
             mailboxes: mailboxes.clone(),
             commands: commands.clone(),
-            clock,
-            saved_offset_ms: database.clock_offset_ms(),
+            clock: ClockWatch::new(clock),
         };
         let writer = Writer { database, planner: planner.clone(), mailboxes };
         let threads = vec![
@@ -141,7 +141,7 @@ impl Handle {
         }
     }
 
-    /// Stores what has been asked so far and closes the file. Call it once the shards have stopped.
+    /// Stores what has been asked so far, and the clock, and closes the file. Call it once the shards have stopped.
     pub fn stop(&self) {
         let threads = std::mem::take(&mut *self.0.threads.lock().unwrap_or_else(PoisonError::into_inner));
         let Ok([alarms, control]) = <[_; 2]>::try_from(threads) else { return };

@@ -2,6 +2,7 @@
 //! A second, mostly sleeping thread raises the memory and disk alarms.
 
 mod alarms;
+mod clock_watch;
 mod database;
 mod handle;
 mod record;
@@ -49,7 +50,6 @@ pub fn verify(path: &Path) -> Result<Topology, ControlError> {
 pub struct Control {
     database: Database,
     planner: Planner,
-    clock: Clock,
 }
 
 impl Control {
@@ -58,7 +58,7 @@ impl Control {
         planner.set_defaults(defaults);
         planner.take_changes();
         let database = Database::open(path, &mut planner)?;
-        Ok(Self { clock: Clock::start(database.clock_offset_ms()), database, planner })
+        Ok(Self { database, planner })
     }
 
     /// Makes and stores the changes of a start, all or none. `work` is told whether this is the first start
@@ -80,7 +80,7 @@ impl Control {
 
     /// The broker's clock, going on from where it was when it last ran.
     pub fn clock(&self) -> Clock {
-        self.clock
+        self.database.clock
     }
 
     pub fn start(self, mailboxes: Mailboxes<Envelope>, limits: Limits) -> Result<Handle, ControlError> {

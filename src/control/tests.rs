@@ -8,6 +8,7 @@ use super::*;
 use crate::amqp::Value;
 use crate::engine::{Notice, ReplyTo};
 use crate::message::ConnectionId;
+use crate::shard::ClockMark;
 use crate::topology::fixtures::{bind, declare_exchange, declare_queue, everything, policy, table};
 use crate::topology::{Change, FirstStart, PolicyClass, Reply, Request, VhostDetails, VhostId};
 
@@ -250,32 +251,58 @@ fn low_resources_are_announced_with_their_cause() {
     }
 }
 
-#[test]
-fn the_clock_goes_on_from_its_saved_offset() {
-    let folder = tempfile::tempdir().unwrap();
-    open(folder.path()).database.save_clock_offset(-3_600_000).unwrap();
-    let now = open(folder.path()).clock().now();
-    assert_eq!((now.wall_ms - now.clock_ms + 30_000) / 60_000, 60);
+/// Its clock is an hour on, so to the next start the wall clock is an hour slow. Gives its time.
+fn open_ahead(folder: &Path) -> (Control, u64) {
+    let mut control = open(folder);
+    let clock_ms = control.clock().now().clock_ms + 3_600_000;
+    control.database.clock = Clock::start(ClockMark { clock_ms, offset_ms: 0 });
+    (control, clock_ms)
 }
 
 #[test]
-fn a_step_of_the_wall_clock_is_saved_even_if_the_disk_is_full_at_first() {
+fn a_slow_wall_clock_does_not_set_the_clock_behind_the_last_commit_or_stop() {
+    for is_killed in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let (control, clock_ms) = open_ahead(folder.path());
+        let bench = Bench::of(control, no_alarms());
+        if is_killed {
+            bench.ask(declare_queue(bench.vhost, "orders", &[]));
+        } else {
+            bench.handle.stop();
+        }
+        let clock = open(after_kill(folder.path()).path()).clock();
+        assert_eq!(clock.now().clock_ms.checked_sub(clock_ms).map(|since_ms| since_ms / 600_000), Some(0));
+    }
+}
+
+#[test]
+fn the_clock_goes_on_from_its_saved_offset() {
     let folder = tempfile::tempdir().unwrap();
     let mut control = open(folder.path());
-    // As after the wall clock was set back by an hour.
-    control.clock = Clock::start(3_600_000);
-    *control.database.fault.lock().unwrap() = Some(ErrorKind::StorageFull);
-    let bench = Bench::of(control, no_alarms());
-    bench.handle.look_around();
-    // Time for the first try. The test holds without it, but shows less.
-    std::thread::sleep(std::time::Duration::from_millis(200));
-    *bench.fault.lock().unwrap() = None;
+    control.database.clock = Clock::start(ClockMark { clock_ms: 0, offset_ms: -3_600_000 });
+    control.database.save_clock().unwrap();
+    drop(control);
+    assert_eq!((open(folder.path()).clock().mark().offset_ms - 30_000) / 60_000, -60);
+}
+
+#[test]
+fn the_clock_is_saved_even_if_the_disk_is_full_at_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let (Control { database, planner }, clock_ms) = open_ahead(folder.path());
+    let (fault, (commands, inbox)) = (database.fault.clone(), mpsc::channel());
+    *fault.lock().unwrap() = Some(ErrorKind::StorageFull);
+    let writer = writer::Writer { database, planner: Arc::new(planner.into()), mailboxes: Mailboxes::new(2) };
+    let make_room =
+        move |_: &mut Planner| -> writer::Finish { Box::new(move |_| *fault.lock().unwrap() = None) };
+    commands.send(writer::Command::SaveClock).unwrap();
+    commands.send(writer::Command::Work(Box::new(make_room))).unwrap();
+    std::thread::spawn(move || writer.run(&inbox));
     let is_saved = || {
         std::thread::sleep(std::time::Duration::from_millis(100));
         let copy = after_kill(folder.path());
         // A copy that was made during a commit may be no database.
         Control::open(&copy.path().join("topology.redb"), 2, Defaults::default())
-            .is_ok_and(|control| control.database.clock_offset_ms().abs_diff(3_600_000) < 60_000)
+            .is_ok_and(|control| control.clock().now().clock_ms >= clock_ms)
     };
     assert!((0..600).any(|_| is_saved()));
 }

@@ -27,7 +27,7 @@ pub type Work = Box<dyn FnOnce(&mut Planner) -> Finish + Send>;
 pub enum Command {
     Request(Request, Option<ReplyTo>),
     Work(Work),
-    SaveClockOffset(i64),
+    SaveClock,
     SetMemoryLow(bool),
     Stop,
 }
@@ -45,10 +45,10 @@ impl Writer {
     pub fn run(mut self, commands: &Receiver<Command>) -> Result<(), ControlError> {
         // Clean-ups that a full disk refused. Nobody else would ask for them again.
         let mut postponed = Group::new();
-        let mut unsaved_offset_ms = None;
+        let mut is_clock_unsaved = false;
         let mut retry_at = Instant::now();
         loop {
-            let first = match postponed.is_empty() && unsaved_offset_ms.is_none() {
+            let first = match postponed.is_empty() && !is_clock_unsaved {
                 true => receive_or_trim(commands),
                 false => commands.recv_timeout(retry_at.saturating_duration_since(Instant::now())),
             };
@@ -58,7 +58,7 @@ impl Writer {
             let mut group = Group::new();
             if Instant::now() >= retry_at {
                 (group, retry_at) = (mem::take(&mut postponed), Instant::now() + RETRY_PAUSE);
-                unsaved_offset_ms = self.save_clock_offset(unsaved_offset_ms)?;
+                is_clock_unsaved = is_clock_unsaved && !self.save_clock()?;
             }
             let mut other = None;
             for command in first.into_iter().chain(commands.try_iter().take(GROUP_SIZE)) {
@@ -71,20 +71,20 @@ impl Writer {
             postponed.extend(self.serve(group)?);
             match other {
                 Some(Command::Work(work)) => self.work(work)?,
-                Some(Command::SaveClockOffset(offset_ms)) => {
-                    unsaved_offset_ms = self.save_clock_offset(Some(offset_ms))?
-                }
+                Some(Command::SaveClock) => is_clock_unsaved = !self.save_clock()?,
                 Some(Command::SetMemoryLow(is_low)) => self.planner.blocking_write().set_memory_low(is_low),
-                Some(Command::Stop) => return Ok(()),
+                Some(Command::Stop) => return self.save_clock().map(drop),
                 Some(Command::Request(..)) | None => {}
             }
         }
     }
 
-    /// Returns the offset if it is to be tried again later.
-    fn save_clock_offset(&mut self, offset_ms: Option<i64>) -> Result<Option<i64>, ControlError> {
-        let Some(offset_ms) = offset_ms else { return Ok(None) };
-        Ok(unless_full(self.database.save_clock_offset(offset_ms))?.is_err().then_some(offset_ms))
+    /// False if the disk is full.
+    fn save_clock(&mut self) -> Result<bool, ControlError> {
+        match self.database.save_clock() {
+            Err(error) if error.is_full_disk() => Ok(false),
+            result => result.map(|()| true),
+        }
     }
 
     /// Returns the requests to try again later.

@@ -20,3 +20,10 @@ pub struct Now {
     /// The wall clock, for times that users see.
     pub wall_ms: u64,
 }
+
+impl Now {
+    /// How far the broker's clock is ahead of the wall clock.
+    pub fn offset_ms(self) -> i64 {
+        self.clock_ms.wrapping_sub(self.wall_ms) as i64
+    }
+}

@@ -20,7 +20,7 @@ mod tls;
 mod trim;
 
 pub use acceptor::{Room, canonical};
-pub use clock::{Clock, watch_wall_clock};
+pub use clock::{Clock, ClockMark, watch_wall_clock};
 pub use listener::{Listener, TcpOptions};
 pub use mailbox::Mailboxes;
 pub use process::{prepare_process, socket_limit, thread_cpu_time};

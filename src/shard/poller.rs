@@ -281,7 +281,7 @@ mod tests {
     #[test]
     fn a_shard_that_loses_its_core_is_not_preempted() {
         crate::shard::executor::make().unwrap().run(async {
-            Poller::new(Clock::start(0), false).await.unwrap().wait(true, true).await;
+            Poller::new(Clock::start(Default::default()), false).await.unwrap().wait(true, true).await;
             thread::sleep(Duration::from_millis(250));
             assert!(!glommio::executor().need_preempt());
         });

@@ -16,26 +16,29 @@ use crate::support::{Broker, Launch, eventually, run, succeeded};
 
 #[test]
 fn everything_is_found_with_any_number_of_shards() {
-    SHARD_COUNTS.into_iter().for_each(|shards| find_everything(unpacked(shards)));
+    SHARD_COUNTS.into_iter().for_each(|shards| find_everything(unpacked(shards), 60_000));
 }
 
 /// With the two shards that made it, so that its journals are also used as they are.
 #[test]
 fn everything_is_found_in_twenty_years() {
-    let launch = unpacked(2);
+    find_everything(unpacked(2), 20 * 366 * 24 * 3_600_000);
+}
+
+/// Moves the stored clock on, which holds whatever this machine's clock says.
+fn pass_time(launch: &Launch, passed_ms: u64) {
     let database = redb::Database::open(launch.path("data/topology.redb")).unwrap();
     let transaction = database.begin_write().unwrap();
     let mut header =
-        transaction.open_table(TableDefinition::<(), (u32, u64, u64, i64)>::new("header")).unwrap();
-    let (format, commits, id_limit, clock_offset_ms) = header.get(()).unwrap().unwrap().value();
-    header.insert((), (format, commits, id_limit, clock_offset_ms + 20 * 366 * 24 * 3_600_000)).unwrap();
+        transaction.open_table(TableDefinition::<(), (u32, u64, u64, u64, i64)>::new("header")).unwrap();
+    let (format, commits, id_limit, clock_ms, offset_ms) = header.get(()).unwrap().unwrap().value();
+    header.insert((), (format, commits, id_limit, clock_ms + passed_ms, offset_ms)).unwrap();
     drop(header);
     transaction.commit().unwrap();
-    drop(database);
-    find_everything(launch);
 }
 
-fn find_everything(launch: Launch) {
+fn find_everything(launch: Launch, passed_ms: u64) {
+    pass_time(&launch, passed_ms);
     succeeded(run(launch.leveret().arg("check"), ""));
     let broker = launch.start();
     find_topology(&broker);
