@@ -217,4 +217,13 @@ mod tests {
         drop(second);
         assert_eq!(Block::held_bytes(), before);
     }
+
+    #[test]
+    fn each_flag_is_stored_as_in_format_1() {
+        let all = [Flags::PERSISTENT, Flags::EXPIRES, Flags::BLIND_COPIES, Flags::DIED, Flags::KEY_REPLACED];
+        for (flags, byte) in all.into_iter().zip([1, 2, 4, 8, 16]) {
+            let stored = [&[6, 7, byte, 7, 2, 0, 0, 0][..], b"orderseu.paid\0\0{}"].concat();
+            assert_eq!(Message::new(&View { flags, ..SAMPLE }).as_bytes(), stored);
+        }
+    }
 }

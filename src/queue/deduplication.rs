@@ -234,4 +234,15 @@ mod tests {
         assert_eq!(ids.expire(101, &mut bench.store), Some(103));
         assert_eq!(bench.store.ahead(lane).count, 1);
     }
+
+    #[test]
+    fn an_id_is_stored_as_in_format_1() {
+        for (ttl_ms, stamp_ms) in [(Some(100), 5100), (None, u64::MAX)] {
+            let mut bench = TestStore::new(0, Options::small());
+            let (mut ids, settings) = (Deduplicator::new(QUEUE, true), Deduplication { ttl_ms, size: 1 });
+            ids.remember(Id([9; 16]), 7, 0x0201, true, 5000, &settings, &mut bench.store);
+            let body = [&[7, 1, 2, 0, 0, 0, 0, 0, 0][..], &[9; 16]].concat();
+            assert_eq!(bench.only_record(), (1001, stamp_ms, body));
+        }
+    }
 }

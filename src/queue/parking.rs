@@ -308,4 +308,21 @@ mod tests {
             assert_eq!(unwrap(&Message::opaque(&body[..length])).is_some(), length == body.len());
         }
     }
+
+    #[test]
+    fn each_kind_is_stored_as_in_format_1() {
+        let target = |is_sole, needs_room| Some(Target { queue: QueueId(0x0302), is_sole, needs_room });
+        for (target, lane, prefix) in [
+            (None, 999, [0, 0, 0, 0, 0, 0, 0, 0, 0]),
+            (target(false, false), 283, [2, 3, 0, 0, 0, 0, 0, 0, 1]),
+            (target(true, false), 283, [2, 3, 0, 0, 0, 0, 0, 0, 2]),
+            (target(false, true), 283, [2, 3, 0, 0, 0, 0, 0, 0, 3]),
+        ] {
+            let message = Message::opaque(b"m");
+            let stored = Message::opaque(&[&prefix, message.as_bytes()].concat());
+            assert_eq!(wrap(target, &message).as_bytes(), stored.as_bytes());
+            assert!(unwrap(&stored).is_some_and(|read| read.0 == target && read.1.view() == message.view()));
+            assert_eq!(lane_number(target.map(|target| target.queue)), lane);
+        }
+    }
 }

@@ -101,4 +101,12 @@ mod tests {
         assert_eq!(Vec::from_iter(counts.iter()), [(0, 5, value(2)), (0, 8, value(4)), (1, 6, value(3))]);
         assert_eq!(bench.store.ahead(lane).count, 3);
     }
+
+    #[test]
+    fn a_pause_is_stored_as_in_format_1() {
+        let mut bench = TestStore::new(0, crate::store::Options::small());
+        let value = Return { count: 3, not_before_ms: 5000 };
+        ReturnCounts::new(QUEUE, true).set(7, 0x0201, value, true, &mut bench.store);
+        assert_eq!(bench.only_record(), (1000, 5000, vec![7, 1, 2, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0]));
+    }
 }

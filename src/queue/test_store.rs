@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::message::QueueId;
-use crate::store::{self, Lane, LaneKey, MemoryDisk, Options, Store};
+use crate::store::{self, Lane, LaneKey, MemoryDisk, Options, Read, Store};
 
 pub const QUEUE: QueueId = QueueId(1);
 
@@ -50,5 +50,14 @@ impl TestStore {
         self.disk.crash();
         self.store = open(&self.disk, self.options);
         self.store.take_recovered()
+    }
+
+    /// The lane's number, the stamp and the body of the one record that a restart finds.
+    pub fn only_record(&mut self) -> (u32, u64, Vec<u8>) {
+        self.flush();
+        let [(key, lane)] = self.crash()[..] else { panic!("one lane") };
+        let Read::Ready(entry) = self.store.take(lane) else { panic!("a record in memory") };
+        assert_eq!(self.store.ahead(lane).count, 0);
+        (key.number, entry.stamp_ms, entry.message.view().body.to_vec())
     }
 }

@@ -1,8 +1,8 @@
 //! A record: our header, one rkyv archive and, for a message, its flat bytes.
 //!
 //! The header is four little-endian `u32`s: the checksum of all that follows it, a guard whose low byte is
-//! the format version, and the lengths of the archive and of the bytes. Guard and checksum depend on a
-//! secret salt and on the record's offset, so neither stale bytes nor a message's body can pass for a record.
+//! fixed, and the lengths of the archive and of the bytes. Guard and checksum depend on a secret
+//! salt and on the record's offset, so neither stale bytes nor a message's body can pass for a record.
 
 use std::ops::Range;
 
@@ -14,9 +14,10 @@ use rkyv::util::AlignedVec;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::disk::BLOCK_BYTES;
-use super::folder::FORMAT;
 
 pub const HEADER_BYTES: usize = 16;
+/// Keeps zeros from passing for a guard. It stays when the folder's format rises, or no old record would be read.
+const GUARD_BYTE: u32 = 1;
 
 /// Direct I/O can write it from where it lies.
 pub type Buffer = AlignedVec<BLOCK_BYTES>;
@@ -26,7 +27,7 @@ pub type Buffer = AlignedVec<BLOCK_BYTES>;
 fn seal_of(salt: u64, offset: u64) -> (u32, u32) {
     let mixed = (salt ^ offset).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let mixed = (mixed ^ (mixed >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
-    (((mixed >> 32) as u32 & !0xff) | FORMAT, mixed as u32)
+    (((mixed >> 32) as u32 & !0xff) | GUARD_BYTE, mixed as u32)
 }
 
 #[inline]
