@@ -1,5 +1,7 @@
 //! Frees old journal files, by stating again whatever in them is still true.
 
+use std::collections::BTreeMap;
+
 use super::journal::fact::Fact;
 use super::lanes::DURABLE;
 use super::segment::Chunk;
@@ -74,35 +76,54 @@ impl Store {
             self.carry.activity = (self.ticket, self.journal.files.current());
         }
         let live_bytes = self.memory.usage.bytes[DURABLE] + self.carry.summary_bytes;
-        // An idle store does not carry forward what it has just carried forward.
-        let below = self
-            .journal
-            .files
-            .wants_retired(live_bytes as u64)
-            .filter(|&below| below <= self.carry.activity.1)?;
-        let sweep = Sweep { below, lane_index: 0, position: 0, summary_bytes: 0, budget: 0 };
-        let is_disk_short = self.journal.is_starved() || self.write_backoff.is_short();
-        // Full windows are about to be spilled, which is cheaper than to carry them.
-        (if is_disk_short { self.has_room_for(&sweep) } else { !self.is_memory_full() }).then_some(sweep)
+        let (oldest, newest) = self.journal.files.worth_freeing(live_bytes as u64)?.into_inner();
+        let below = if self.carry.activity.1 <= oldest {
+            // An idle store does not carry forward what it has just carried forward.
+            return None;
+        } else if self.journal.is_starved() || self.write_backoff.is_short() {
+            self.has_room_to_free(oldest).then_some(oldest + 1)?
+        } else if self.is_memory_full() {
+            // The windows are about to be spilled, which is cheaper than to carry them.
+            return None;
+        } else {
+            self.reach_of_sweep(oldest + 1, self.carry.activity.1.min(newest + 1))
+        };
+        Some(Sweep { below, lane_index: 0, position: 0, summary_bytes: 0, budget: 0 })
+    }
+
+    /// The file and the size of each fact that is still true, in the files below this number.
+    fn facts_below(&self, below: u32) -> impl Iterator<Item = (u32, usize)> {
+        let facts = self.lanes.iter().flat_map(|log| {
+            let segments = log.shelf.iter().flat_map(|shelf| &shelf.segments);
+            let summaries = segments.map(|segment| (segment.stated_in, summary_bytes(segment)));
+            let messages = log.window.live().map(|slot| (slot.stated_in, slot.cost()));
+            summaries.chain(messages).chain([(log.end_in, FACT_BYTES)])
+        });
+        facts.filter(move |(file, _)| (1..below).contains(file))
+    }
+
+    /// Large groups fill files faster than sweeps could free them singly. So one takes as many as leave it a
+    /// file's worth to carry, which fits into the spares.
+    fn reach_of_sweep(&self, least: u32, most: u32) -> u32 {
+        if least == most {
+            return least;
+        }
+        let (mut bytes_by_file, mut total) = (BTreeMap::<u32, usize>::new(), 0);
+        self.facts_below(most).for_each(|(file, bytes)| *bytes_by_file.entry(file).or_default() += bytes);
+        let too_much = bytes_by_file.into_iter().find(|(_, bytes)| {
+            total += *bytes as u64;
+            total > self.options.journal_file_bytes
+        });
+        too_much.map_or(most, |(file, _)| file.max(least))
     }
 
     /// A sweep that ran out of room would hold up the settlements behind it.
-    fn has_room_for(&mut self, sweep: &Sweep) -> bool {
+    fn has_room_to_free(&mut self, oldest: u32) -> bool {
         if self.now_ms < self.carry.next_look_ms {
             return false;
         }
-        let (mut bytes, mut largest) = (0, 0);
-        for log in self.lanes.iter() {
-            bytes += if sweep.is_stale(log.end_in) { FACT_BYTES } else { 0 };
-            let segments = log.shelf.iter().flat_map(|shelf| &shelf.segments);
-            bytes += segments
-                .filter(|segment| sweep.is_stale(segment.stated_in))
-                .map(summary_bytes)
-                .sum::<usize>();
-            for slot in log.window.live().filter(|slot| sweep.is_stale(slot.stated_in)) {
-                (bytes, largest) = (bytes + slot.cost(), largest.max(slot.cost()));
-            }
-        }
+        let sizes = self.facts_below(oldest + 1).map(|(_, bytes)| bytes);
+        let (bytes, largest) = sizes.fold((0, 0), |(sum, largest), bytes| (sum + bytes, bytes.max(largest)));
         let fits = (bytes + bytes / 4 + 2 * largest) as u64 <= self.journal.files.room_bytes()
             && (largest as u64) < self.options.journal_file_bytes / 2;
         if !fits {

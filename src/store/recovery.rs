@@ -101,10 +101,6 @@ fn replay(disk: &dyn Disk, names: &[Name], id: JournalId, shard_count: u16) -> i
         let name = format!("{}-{}-*.journal", id.generation, id.shard);
         replay.damage.push(Damage::in_journal(&name, "the shard's journal is missing", None));
     }
-    // Files are freed by number.
-    for twins in files.windows(2).filter(|pair| pair[0].number == pair[1].number) {
-        replay.damage.push(Damage::in_journal(&twins[1].name, "another file has its number", None));
-    }
     for (key, _) in replay.lanes.extract_if(.., |key, _| key.queue.shard(shard_count) != id.shard) {
         replay.damage.push(Damage::in_journal(&files[0].name, "it has a lane of another shard", Some(key)));
     }
@@ -178,7 +174,8 @@ fn make_tail_firm(disk: &dyn Disk, replay: &Replay) -> io::Result<()> {
         fetch(disk, &file.name, place.offset..file.length.min(place.offset + place.length))?.to_vec()
     };
     // A file system that copies on write may be too full even for this.
-    allow(ErrorKind::StorageFull, disk.write(&file.name, place.offset, &bytes))?;
+    let written = disk.write(&file.name, place.offset, &bytes);
+    allow(ErrorKind::QuotaExceeded, allow(ErrorKind::StorageFull, written))?;
     disk.sync(&file.name)
 }
 

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Once};
 
 use super::Tail;
@@ -39,7 +40,7 @@ impl JournalFile {
     }
 }
 
-/// One at a time, so that files vanish oldest first and appear in the order of their numbers.
+/// One at a time, so that files vanish oldest first and no number is left out: a gap is damage.
 #[derive(Clone)]
 enum Step {
     Make(JournalFile),
@@ -53,8 +54,8 @@ pub struct Files {
     random: fastrand::Rng,
     used: VecDeque<JournalFile>,
     spare: VecDeque<JournalFile>,
-    /// Spares that were never filled to their length. They go once there is a proper file.
-    unfinished: Vec<JournalFile>,
+    /// The newest file, if it was never filled to its length. The next spare takes its name.
+    unfinished: Option<JournalFile>,
     last_number: u32,
     /// The files below this number are not needed once the group with that sequence number is synced.
     retired: (u32, u64),
@@ -66,19 +67,17 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(id: JournalId, tail: Tail, options: &Options, random: fastrand::Rng) -> Self {
+    pub fn new(id: JournalId, mut tail: Tail, options: &Options, random: fastrand::Rng) -> Self {
         let last_number = tail.spare.back().or(tail.used.back()).map_or(0, |file| file.number);
-        let (spare, unfinished): (Vec<_>, _) =
-            tail.spare.into_iter().partition(|file| file.length >= options.journal_file_bytes);
+        let unfinished = tail.spare.pop_back_if(|file| file.length < options.journal_file_bytes);
         Self {
             id,
             options: *options,
             random,
             last_number,
             used: tail.used,
-            spare: spare.into(),
+            spare: tail.spare,
             unfinished,
-
             retired: (0, 0),
             step: None,
             is_stepping: false,
@@ -115,21 +114,22 @@ impl Files {
         Some((file.clone(), file.filled - bytes))
     }
 
-    /// If it is time to free the oldest file: the number of the next. One at a time, so that what is carried
-    /// forward fits into the spares. `live_bytes` is what it would take to state everything again.
-    pub fn wants_retired(&self, live_bytes: u64) -> Option<u32> {
-        let count = self.used.len();
-        if count < 2 || self.used[0].number < self.retired.0 {
+    /// The numbers of the old files that it is time to free. `live_bytes` is what it would take to state
+    /// everything again.
+    pub fn worth_freeing(&self, live_bytes: u64) -> Option<RangeInclusive<u32>> {
+        let (oldest, closed_count) = (self.used.front()?.number, self.used.len() - 1);
+        if oldest < self.retired.0 {
             return None;
         }
-        let closed_bytes = self.used.range(..count - 1).map(|file| file.filled).sum::<u64>();
-        let is_worthwhile = if self.is_starved() {
-            closed_bytes > live_bytes + live_bytes / 8
-        } else {
-            // The last full file stays: with consumers that keep up, it holds all that is live.
-            count > 2 && closed_bytes > 2 * live_bytes
-        };
-        is_worthwhile.then_some(self.used[1].number)
+        // With room to spare the last full file stays: with consumers that keep up, it holds all that is live.
+        let (kept_count, kept_bytes) =
+            if self.is_starved() { (0, live_bytes + live_bytes / 8) } else { (1, 2 * live_bytes) };
+        let mut bytes = 0;
+        let newest = self.used.range(..closed_count).rev().enumerate().find(|(newer_count, file)| {
+            bytes += file.filled;
+            *newer_count >= kept_count && bytes > kept_bytes
+        })?;
+        Some(oldest..=newest.1.number)
     }
 
     /// What can be written without asking the disk for more.
@@ -168,16 +168,14 @@ impl Files {
     }
 
     fn next_file(&mut self) -> JournalFile {
+        if let Some(file) = self.unfinished.take() {
+            return JournalFile { length: self.options.journal_file_bytes, ..file };
+        }
         self.last_number += 1;
         JournalFile::new(self.id, self.last_number, self.random.u64(..), self.options.journal_file_bytes)
     }
 
     fn next_step(&mut self, synced: u64, is_pausing: bool) -> Option<Step> {
-        if !(self.used.is_empty() && self.spare.is_empty())
-            && let Some(file) = self.unfinished.pop()
-        {
-            return Some(Step::Remove(file.name));
-        }
         let (below, once_synced) = self.retired;
         if let Some(old) = self.used.pop_front_if(|file| file.number < below && once_synced <= synced) {
             let is_wanted = self.spare.len() < MOST_SPARES && old.length >= self.options.journal_file_bytes;
@@ -210,6 +208,7 @@ impl Files {
         let is_done = self.backoff.judge("prepare a journal file", result, now_ms)?;
         match self.step.take_if(|step| is_done || matches!(step, Step::Make(_))) {
             Some(Step::Make(file) | Step::Reuse(_, file)) if is_done => self.spare.push_back(file),
+            Some(Step::Make(file)) => self.unfinished = Some(file),
             _ => {}
         }
         Ok(())
@@ -245,7 +244,7 @@ fn make(disk: &dyn Disk, file: &JournalFile) -> io::Result<()> {
     let result =
         (0..file.length).step_by(zeros.len()).try_for_each(fill).and_then(|()| disk.sync(&file.name));
     if result.is_err() {
-        disk.remove(&file.name)?;
+        disk.truncate(&file.name, 0)?;
     }
     result
 }

@@ -247,14 +247,27 @@ impl Replay {
         self.messages.extract_if((key, gone.start)..(key, gone.end), |_, _| true).for_each(drop);
     }
 
+    /// Or the loss of the newest groups would pass for a crash before they were written.
+    fn find_missing(&mut self, files: &[JournalFile]) {
+        let mut report =
+            |file: &JournalFile, cause| self.damage.push(Damage::in_journal(&file.name, cause, None));
+        if let Some(first) = files.first().filter(|file| file.number > self.oldest_needed.max(1)) {
+            report(first, "the file before it is missing");
+        }
+        for [file, next] in files.array_windows() {
+            match next.number - file.number {
+                0 => report(next, "another file has its number"),
+                2.. => report(next, "the file before it is missing"),
+                1 if file.length == 0 => report(file, "it has been emptied"),
+                1 => {}
+            }
+        }
+    }
+
     fn finish(&mut self, files: &[JournalFile], used_count: usize) {
         let (used, spare) = files.split_at(used_count);
         (self.tail.used, self.tail.spare) = (VecDeque::from(used.to_vec()), VecDeque::from(spare.to_vec()));
-        if let Some(first) =
-            files.first().filter(|file| self.tail.last_sequence > 0 && file.number > self.oldest_needed)
-        {
-            self.damage.push(Damage::in_journal(&first.name, "the file before it is missing", None));
-        }
+        self.find_missing(files);
         for ((key, position), message) in std::mem::take(&mut self.messages) {
             let LaneState { messages, segments, .. } = self.lanes.entry(key).or_default();
             let is_below =

@@ -2,6 +2,7 @@
 
 use super::rig::Rig;
 use super::{body, message};
+use crate::store::names::Name;
 use crate::store::{Disk, Faults, Options, Report, Tally, check};
 
 const LENGTH: usize = 200;
@@ -139,12 +140,41 @@ fn no_damaged_byte_of_any_file_costs_more_than_one_message_or_goes_unreported() 
 fn a_missing_journal_file_is_reported_and_the_segments_are_found_without_it() {
     let mut rig = with_backlog(200);
     let mut names = rig.files(".journal");
-    names.sort_by_key(|name| crate::store::names::Name::parse(name));
+    names.sort_by_key(|name| Name::parse(name));
     names[..2].iter().for_each(|name| rig.disk.remove(name).unwrap());
     rig.disk.sync_folder().unwrap();
     assert!(!report(&rig).damage.is_empty());
     let lane = rig.restart()[0];
     assert!(rig.take_all(lane).starts_with(&all_but(190, &[])));
+}
+
+#[test]
+fn the_loss_of_any_journal_file_in_use_is_noticed_after_a_crash_too() {
+    for (count, is_removed) in [12, 60, 200].into_iter().flat_map(|count| [(count, false), (count, true)]) {
+        let crashed = || {
+            let mut rig = Rig::new(Options { memory_bytes: 4 << 10, ..Options::small() });
+            let lane = rig.lane(7);
+            rig.append(lane, count, LENGTH, true);
+            rig.pass(100);
+            rig.disk.crash();
+            rig
+        };
+        let files = &crashed().store.journal.files;
+        for lost in files.oldest_needed()..=files.current() {
+            let mut rig = crashed();
+            assert!(report(&rig).damage.is_empty());
+            let is_lost = |name: &String| matches!(Name::parse(name), Some(Name::Journal { number, .. }) if number == lost);
+            let name = rig.files(".journal").into_iter().find(is_lost).unwrap();
+            if is_removed {
+                rig.disk.remove(&name).and_then(|()| rig.disk.sync_folder()).unwrap();
+            } else {
+                rig.disk.truncate(&name, 0).and_then(|()| rig.disk.sync(&name)).unwrap();
+            }
+            assert!(!report(&rig).damage.is_empty(), "{name} of {count} messages");
+            let lane = rig.restart()[0];
+            assert!(rig.take_all(lane).starts_with(&all_but(count - 8, &[])));
+        }
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::message;
 use super::rig::Rig;
 use crate::message::{Block, Message};
-use crate::store::{Faults, Lane, Options, Read, Tally};
+use crate::store::{Faults, Job, Lane, Options, Read, Tally};
 
 #[test]
 fn transient_messages_that_consumers_keep_up_with_never_touch_the_disk() {
@@ -42,6 +42,34 @@ fn durable_messages_that_consumers_keep_up_with_need_a_few_journal_files_only() 
     assert!(rig.files(".segment").is_empty() && rig.files(".journal").len() <= 6);
     let [idle, busy] = rig.restart()[..] else { panic!("two lanes") };
     assert_eq!((rig.take_all(idle), rig.take_all(busy), rig.store.end(busy)), (vec![0], vec![], 1000));
+}
+
+#[test]
+fn the_journal_stays_small_when_every_group_fills_a_file_and_the_next_is_always_ready() {
+    let mut rig = Rig::new(Options { memory_bytes: 1 << 20, ..Options::small() });
+    let (idle, busy) = (rig.lane(1), rig.lane(2));
+    rig.append(idle, 1, 20, true);
+    let mut groups = Vec::new();
+    for position in 0..200 {
+        rig.store.append(busy, &message(position, 20_000), position, true);
+        assert!(matches!(rig.store.take(busy), Read::Ready(_)));
+        rig.settle(busy, position..position + 1, 20_000, true);
+        // Files are prepared at once, and a group completes only when the next one is waiting.
+        let in_flight = std::mem::take(&mut groups);
+        in_flight.into_iter().for_each(|group: Job| rig.store.complete(group.run(&*rig.disk)));
+        for _ in 0..4 {
+            rig.store.end_turn(0);
+            while let Some(job) = rig.store.next_job() {
+                match job.into_group() {
+                    Ok(group) => groups.push(group.into()),
+                    Err(job) => rig.store.complete(job.run(&*rig.disk)),
+                }
+            }
+        }
+        assert!(rig.files(".journal").len() <= 8, "at {position}");
+    }
+    let idle = rig.restart()[0];
+    assert_eq!(rig.take_all(idle), [0]);
 }
 
 #[test]
