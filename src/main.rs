@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: leveret::shard::Allocator = leveret::shard::Allocator;
 
 fn main() -> ExitCode {
     leveret::cli::main()

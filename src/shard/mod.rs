@@ -4,6 +4,7 @@
 //! `acceptor`s and `sockets`, and when another thread has posted to its `mailbox`.
 
 mod acceptor;
+mod allocator;
 mod clock;
 mod disk;
 mod driver;
@@ -20,6 +21,7 @@ mod tls;
 mod trim;
 
 pub use acceptor::{Room, canonical};
+pub use allocator::Allocator;
 pub use clock::{Clock, ClockMark, watch_wall_clock};
 pub use listener::{Listener, TcpOptions};
 pub use mailbox::Mailboxes;

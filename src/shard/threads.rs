@@ -7,6 +7,7 @@ use std::{io, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use super::allocator::LastingHeap;
 use super::driver::Driver;
 use super::{Clock, Listener, Mailboxes, Room, Tls, executor};
 use crate::client::Settings;
@@ -92,6 +93,7 @@ fn run(seat: Seat, shared: Arc<Shared>, cpu: Option<usize>, started: mpsc::Sende
             tracing::warn!(cpu, "cannot pin a shard to its CPU: {error}");
         }
     }
+    let lasting = LastingHeap::enter();
     let executor = match executor::make() {
         Ok(executor) => executor,
         Err(error) => {
@@ -104,6 +106,7 @@ fn run(seat: Seat, shared: Arc<Shared>, cpu: Option<usize>, started: mpsc::Sende
             Ok(driver) => driver,
             Err(error) => return drop(started.send(Err(error.into()))),
         };
+        drop(lasting);
         let _ = started.send(Ok(()));
         drop(started);
         (shared.on_end)(driver.run().await);
