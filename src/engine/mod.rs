@@ -187,6 +187,9 @@ impl Engine {
     /// For an idle shard: gives up the room that busy turns have needed.
     pub fn shrink(&mut self) {
         self.shared.shrink();
+        self.shared.topology.shrink();
+        self.queues.shrink_to_fit();
+        self.clients.shrink_to_fit();
         self.awaiting_sync.shrink_to_fit();
         drop_spare_outputs();
     }

@@ -22,6 +22,8 @@ use crate::store::{Completion, Disk, GroupWrite, Job, JobKind, MOST_LOADS, is_di
 const LARGE_GROUP_BYTES: usize = 128 * 1024;
 
 type Work = Box<dyn FnOnce(&dyn Disk) -> Completion + Send>;
+/// `None` only wakes it.
+type Thread = mpsc::Sender<Option<Work>>;
 
 /// Make it on the shard's executor, and keep it until the store is closed.
 pub struct DiskDriver {
@@ -32,10 +34,10 @@ pub struct DiskDriver {
 struct Shared {
     disk: Arc<dyn Disk>,
     outbox: Outbox,
-    journal_thread: mpsc::Sender<Work>,
-    large_group_thread: mpsc::Sender<Work>,
-    write_thread: mpsc::Sender<Work>,
-    read_threads: [mpsc::Sender<Work>; MOST_LOADS],
+    journal_thread: Thread,
+    large_group_thread: Thread,
+    write_thread: Thread,
+    read_threads: [Thread; MOST_LOADS],
     reads: Cell<usize>,
     /// The journal file that was written last. The store has one group in flight at a time.
     journal: Cell<Option<(Arc<str>, DmaFile)>>,
@@ -92,26 +94,34 @@ impl DiskDriver {
         Rc::strong_count(&self.shared) > 1
     }
 
+    /// A thread's pages go back only through that thread, and the shard frees what was read long after the read.
+    pub fn trim_threads(&self) {
+        let Shared { write_thread, read_threads, .. } = &*self.shared;
+        read_threads.iter().chain([write_thread]).for_each(|thread| _ = thread.send(None));
+    }
+
     pub fn next_completion(&mut self) -> Option<Completion> {
         self.completions.try_recv().ok()
     }
 }
 
-fn spawn(name: &str, disk: Arc<dyn Disk>, outbox: Outbox) -> mpsc::Sender<Work> {
-    let (jobs, inbox) = mpsc::channel::<Work>();
+fn spawn(name: &str, disk: Arc<dyn Disk>, outbox: Outbox) -> Thread {
+    let (jobs, inbox) = mpsc::channel::<Option<Work>>();
     let work = move || {
         // Any of the process's cores, not the shard's alone. If that is refused, the shard's will do.
         let _ = sched_getaffinity(Some(getpid())).and_then(|cores| sched_setaffinity(None, &cores));
         while let Ok(work) = receive_or_trim(&inbox) {
-            outbox.send(work(&*disk));
+            if let Some(work) = work {
+                outbox.send(work(&*disk));
+            }
         }
     };
     thread::Builder::new().name(name.into()).spawn(work).expect("cannot start a disk thread");
     jobs
 }
 
-fn hand_over(thread: &mpsc::Sender<Work>, work: impl FnOnce(&dyn Disk) -> Completion + Send + 'static) {
-    thread.send(Box::new(work)).expect("a disk thread outlives its driver");
+fn hand_over(thread: &Thread, work: impl FnOnce(&dyn Disk) -> Completion + Send + 'static) {
+    thread.send(Some(Box::new(work))).expect("a disk thread outlives its driver");
 }
 
 impl Shared {

@@ -9,15 +9,13 @@ use super::disk::DiskDriver;
 use super::poller::{Event, Poller};
 use super::sockets::Sockets;
 use super::threads::{Seat, Shared};
-use super::trim::{TRIM_AFTER, return_free_memory};
+use super::trim::{Trim, Trims, return_free_memory};
 use crate::engine::{Engine, Envelope, Setup};
 use crate::message::Now;
 use crate::store::{JobKind, Store};
 
 /// How long a stopping shard waits for clients to read their last bytes.
 const STOP_LINGER_MS: u64 = 500;
-/// A growing backlog scatters its few megabytes over the allocator's pages, so they are returned this often.
-const BACKLOG_TRIM_MS: u64 = 10;
 
 /// Writing to so many sockets takes about as long as a full turn.
 const SOCKETS_PER_TURN: usize = 64;
@@ -43,10 +41,7 @@ pub struct Driver {
     poller: Poller,
     phase: Phase,
     unflushed_turns: usize,
-    trim_ms: Option<u64>,
-    backlog_trim_ms: Option<u64>,
-    /// Since `backlog_trim_ms` was set.
-    has_built_backlog: bool,
+    trims: Trims,
     // Empty between turns, and kept for their capacity.
     arrivals: Vec<Arrival>,
     mail: Vec<Envelope>,
@@ -79,9 +74,7 @@ impl Driver {
             poller,
             phase: Phase::Serving,
             unflushed_turns: 0,
-            trim_ms: None,
-            backlog_trim_ms: None,
-            has_built_backlog: false,
+            trims: Trims::default(),
             arrivals: Vec::new(),
             mail: Vec::new(),
             shared,
@@ -217,28 +210,25 @@ impl Driver {
 
     fn trim_memory(&mut self, now: Now, worked: bool) {
         let store = self.engine.store_mut();
-        self.has_built_backlog |= store.is_building_backlog();
-        if self.backlog_trim_ms.take_if(|due_ms| *due_ms <= now.clock_ms).is_some() {
-            if !self.has_built_backlog {
-                store.shrink_buffers();
+        match self.trims.next(now.clock_ms, worked, store.is_building_backlog()) {
+            None => return,
+            Some(Trim::DuringBacklog) => {}
+            Some(Trim::AfterBacklog) => store.shrink_buffers(),
+            Some(Trim::Idle) => {
+                self.engine.shrink();
+                self.mail.shrink_to_fit();
+                self.shared.mailboxes.shrink(self.shard);
+                self.disk.trim_threads();
             }
-            return_free_memory();
         }
-        if self.backlog_trim_ms.is_none() && std::mem::take(&mut self.has_built_backlog) {
-            self.backlog_trim_ms = Some(now.clock_ms + BACKLOG_TRIM_MS);
-        }
-        if worked {
-            self.trim_ms = Some(now.clock_ms + TRIM_AFTER.as_millis() as u64);
-        } else if self.trim_ms.take_if(|due_ms| *due_ms <= now.clock_ms).is_some() {
-            self.engine.shrink();
-            return_free_memory();
-        }
+        return_free_memory();
     }
 
     fn next_deadline(&mut self, now: Now) -> Option<u64> {
         let stopping = (self.phase != Phase::Serving).then_some(now.clock_ms + 1);
         let accepts = self.acceptors.iter().map(|acceptor| acceptor.due_ms);
-        let others = [self.engine.next_deadline(), self.sockets.next_deadline(), self.trim_ms, stopping];
+        let others =
+            [self.engine.next_deadline(), self.sockets.next_deadline(), self.trims.deadline(), stopping];
         accepts.chain(others).flatten().min()
     }
 }

@@ -71,6 +71,11 @@ impl<T> Mailboxes<T> {
         self.0[usize::from(shard)].lock().reader = Some(Arc::new(reader));
     }
 
+    /// Gives up the room that a burst has needed.
+    pub fn shrink(&self, shard: u16) {
+        self.0[usize::from(shard)].lock().items.shrink_to_fit();
+    }
+
     /// Moves the shard's mail into `items`, which must be empty.
     #[inline]
     pub fn take(&self, shard: u16, items: &mut Vec<T>) {

@@ -101,6 +101,17 @@ impl Topology {
         self.apply_reversibly(change);
     }
 
+    /// Gives up the room of deleted objects.
+    pub fn shrink(&mut self) {
+        self.queues.shrink_to_fit();
+        self.exchanges.shrink_to_fit();
+        self.incoming.shrink_to_fit();
+        for vhost in self.vhosts.values_mut() {
+            vhost.queues.shrink_to_fit();
+            vhost.exchanges.shrink_to_fit();
+        }
+    }
+
     /// Applies a change and returns its opposite, or `None` if what it refers to is not there.
     pub(super) fn apply_reversibly(&mut self, change: &Change) -> Option<Change> {
         self.version += 1;
