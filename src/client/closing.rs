@@ -35,10 +35,10 @@ impl Connection {
             return self.close("its vhost is deleted", context);
         }
         for channel in self.channels.values_mut() {
-            let queues = channel.consumer_tags.values().map(|&slot| channel.sources[slot as usize].queue);
-            let checked = (queues.filter_map(|id| context.topology.queue_by_id(id))).try_for_each(|queue| {
-                self.session.check(Access::Read, Resource::Queue(&queue.name), context)
-            });
+            let checked = (channel.queues_being_read().filter_map(|id| context.topology.queue_by_id(id)))
+                .try_for_each(|queue| {
+                    self.session.check(Access::Read, Resource::Queue(&queue.name), context)
+                });
             if let Err(refusal) = checked {
                 channel.end(
                     Ending::Failed(Fault::new(refusal, MethodId::default())),

@@ -96,7 +96,8 @@ impl Channel {
                 format!("cannot obtain access to locked {}: it has a single active consumer", described());
             return Err(Refusal::new(ReplyCode::ResourceLocked, text));
         }
-        if self.held.len() >= MAX_UNACKNOWLEDGED as usize {
+        let uncommitted = self.transaction.as_ref().map_or(0, |transaction| transaction.settlements.len());
+        if self.held.len() + uncommitted >= MAX_UNACKNOWLEDGED as usize {
             return Err(Refusal::precondition(format!(
                 "the channel holds {MAX_UNACKNOWLEDGED} unacknowledged messages"
             )));
@@ -170,6 +171,12 @@ impl Channel {
         }
     }
 
+    /// Also by a consumer or a get that has yet to hear from its queue.
+    pub fn queues_being_read(&self) -> impl Iterator<Item = QueueId> {
+        let sources = self.sources.iter().map(|(_, source)| source);
+        sources.filter(|source| source.phase != Phase::Retired).map(|source| source.queue)
+    }
+
     pub fn new_tag(&self, asked: &str) -> Result<Arc<str>, Refusal> {
         if self.consumer_tags.contains_key(asked) || self.is_reply_tag(asked) {
             Err(Refusal::new(ReplyCode::NotAllowed, format!("attempt to reuse consumer tag '{asked}'")))
@@ -201,10 +208,13 @@ impl Channel {
     pub fn cancel(&mut self, tag: &str, no_wait: bool, session: &mut Session, context: &mut Context) {
         if let Some(&slot) = self.consumer_tags.get(tag) {
             self.halt(slot, context);
-            self.waiting = Some(Waiting::Cancel { source: slot, no_wait });
-            return;
-        }
-        if self.is_reply_tag(tag) {
+            // The loss of the socket may have halted it already, and its queue says so only once.
+            if self.sources[slot as usize].phase != Phase::Halted {
+                self.waiting = Some(Waiting::Cancel { source: slot, no_wait });
+                return;
+            }
+            self.retire(slot, context);
+        } else if self.is_reply_tag(tag) {
             self.reply_consumer = None;
         }
         self.reply(no_wait, Method::BasicCancelOk { consumer_tag: tag }, session);

@@ -78,6 +78,7 @@ impl Channel {
                     let text = format!("queue '{name}' is being deleted, and that cannot be stored yet");
                     return Err(Refusal::new(ReplyCode::ResourceError, text));
                 }
+                context.topology.authorize_successor(&session.identity.user, &request)?;
                 context.post.request((*request).clone(), Some(self.id));
                 self.waiting = Some(Waiting::Declare { name, request: Some(request), no_wait });
             }

@@ -125,6 +125,15 @@ impl Topology {
 
     /// Every permission check that RabbitMQ makes for the request.
     pub fn authorize(&self, user: &str, request: &Request) -> Result<(), Refusal> {
+        self.check_request(user, request, false)
+    }
+
+    /// For the declare of a queue that is still listed here, but is being deleted.
+    pub fn authorize_successor(&self, user: &str, request: &Request) -> Result<(), Refusal> {
+        self.check_request(user, request, true)
+    }
+
+    fn check_request(&self, user: &str, request: &Request, is_successor: bool) -> Result<(), Refusal> {
         match request {
             Request::DeclareExchange { vhost, name, arguments, .. } => {
                 let name = strip_line_breaks(name);
@@ -136,8 +145,8 @@ impl Topology {
             }
             Request::DeclareQueue { vhost, name, arguments, .. } => {
                 let name = strip_line_breaks(name);
-                let target =
-                    text(arguments, "x-dead-letter-exchange").filter(|_| self.queue(*vhost, &name).is_none());
+                let is_new = is_successor || self.queue(*vhost, &name).is_none();
+                let target = text(arguments, "x-dead-letter-exchange").filter(|_| is_new);
                 let name = if name.is_empty() { SERVER_NAME } else { &name };
                 self.check_declare(user, *vhost, Resource::Queue(name), target)
             }

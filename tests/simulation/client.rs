@@ -20,6 +20,16 @@ pub fn table(fields: Arguments) -> FieldTable {
     fields.iter().copied().collect()
 }
 
+pub fn declaration<'a>(queue: &'a str, passive: bool, arguments: Table<'a>) -> Method<'a> {
+    let (durable, exclusive, auto_delete, no_wait) = (true, false, false, false);
+    Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, no_wait, arguments }
+}
+
+pub fn subscription<'a>(queue: &'a str, consumer_tag: &'a str, no_ack: bool) -> Method<'a> {
+    let (no_local, exclusive, no_wait, arguments) = Default::default();
+    Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Delivery {
     pub tag: u64,
@@ -108,6 +118,12 @@ impl Client {
         self.replies.pop_front()
     }
 
+    /// How many have come since the last call.
+    pub fn count_replies(&mut self) -> usize {
+        self.read();
+        self.replies.drain(..).count()
+    }
+
     pub fn take_deliveries(&mut self) -> Vec<Delivery> {
         self.read();
         self.deliveries.drain(..).collect()
@@ -121,10 +137,7 @@ impl Client {
     /// Gives the number of ready messages.
     pub fn declare(&mut self, world: &mut World, queue: &str, arguments: Arguments) -> Option<u32> {
         let arguments = table(arguments);
-        let (passive, durable, exclusive, auto_delete, no_wait) = (false, true, false, false, false);
-        let arguments = arguments.as_table();
-        let declare =
-            Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, no_wait, arguments };
+        let declare = declaration(queue, false, arguments.as_table());
         match Method::decode(&self.call(world, declare)?) {
             Ok(Method::QueueDeclareOk { message_count, .. }) => Some(message_count),
             other => panic!("{other:?} answers queue.declare"),
@@ -170,19 +183,7 @@ impl Client {
 
     pub fn consume(&mut self, world: &mut World, queue: &str, prefetch_count: u16, no_ack: bool) {
         self.call(world, Method::BasicQos { prefetch_size: 0, prefetch_count, global: false });
-        let (no_local, exclusive, no_wait, arguments) = Default::default();
-        self.call(
-            world,
-            Method::BasicConsume {
-                queue,
-                consumer_tag: "c",
-                no_local,
-                no_ack,
-                exclusive,
-                no_wait,
-                arguments,
-            },
-        );
+        self.call(world, subscription(queue, "c", no_ack));
     }
 
     /// The message is to be acknowledged. Only for a client that does not consume.

@@ -8,6 +8,7 @@ mod features;
 mod hang_ups;
 mod limits;
 mod model;
+mod permissions;
 mod scenario;
 mod shortage;
 mod timeouts;

@@ -23,7 +23,7 @@ fn send(socket: &Socket, method: Method) {
 }
 
 /// The heartbeats and the closes that have come since the last call.
-fn heard(socket: &Socket) -> Vec<String> {
+pub fn heard(socket: &Socket) -> Vec<String> {
     let bytes = mem::take(&mut socket.borrow_mut().to_client);
     let (mut rest, mut heard) = (&bytes[..], Vec::new());
     while let Some(frame) = Frame::parse(rest, u32::MAX).unwrap() {

@@ -184,6 +184,13 @@ impl World {
             .for_each(|shard| shard.mailbox.push_back(Envelope::Alarm(cause.map(Arc::from))));
     }
 
+    /// Sets the clients' patterns: configure, write and read.
+    pub fn permit(&mut self, patterns: [&str; 3]) {
+        let vhost = self.planner.topology().vhost("/").expect("it is there from the start").id;
+        self.planner.put_permission(vhost, "guest", patterns).unwrap();
+        self.commit();
+    }
+
     /// A delayed exchange's queue has the exchange's name.
     pub fn queue_id(&self, name: &str) -> QueueId {
         self.planner.topology().queues().find(|queue| &*queue.name == name).expect("it is declared").id
@@ -304,15 +311,19 @@ impl World {
         self.down |= self.disk.faults().changes_until_power_cut == Some(0);
     }
 
+    fn commit(&mut self) {
+        let changes: Arc<[Change]> = self.planner.take_changes().into();
+        self.committed.extend_from_slice(&changes);
+        self.shards.iter_mut().for_each(|shard| shard.mailbox.push_back(Envelope::Changes(changes.clone())));
+    }
+
     fn control(&mut self) {
         let Some(Notice::Request(request, reply_to)) = self.notices.pop_front() else { return };
         if self.deletions_stalled && matches!(request, Request::DeleteQueue { .. }) {
             return;
         }
         let outcome = self.planner.plan(&request);
-        let changes: Arc<[Change]> = self.planner.take_changes().into();
-        self.committed.extend_from_slice(&changes);
-        self.shards.iter_mut().for_each(|shard| shard.mailbox.push_back(Envelope::Changes(changes.clone())));
+        self.commit();
         if let Some(reply_to) = reply_to {
             self.shards[usize::from(reply_to.connection.shard)]
                 .mailbox
