@@ -287,7 +287,7 @@ impl Channel {
             Method::ConfirmSelect { no_wait } => self.select_confirms(no_wait, session, context)?,
             Method::TxSelect => self.select_transactions(session, context)?,
             Method::TxCommit => self.commit(session, context)?,
-            Method::TxRollback => self.roll_back(session)?,
+            Method::TxRollback => self.roll_back(session, context)?,
             Method::ChannelOpen => return refuse(ReplyCode::ChannelError, "second 'channel.open' seen"),
             Method::ChannelClose { .. } => self.end(Ending::Requested, session, context),
             Method::ChannelFlow { active: true } => {

@@ -60,6 +60,8 @@ pub struct Connection {
     pub(super) is_stalled: bool,
     /// An alarm keeps it from publishing.
     pub(super) is_blocked: bool,
+    /// Its first publish waits for the debts of [departed](super::Departed) connections to be paid.
+    pub(super) is_in_line: bool,
     /// The frames' boundaries are lost, so all further input is discarded.
     pub(super) is_garbled: bool,
     pub(super) is_admitted: bool,
@@ -113,6 +115,7 @@ impl Connection {
             parsed: 0,
             is_stalled: false,
             is_blocked: false,
+            is_in_line: false,
             is_garbled: false,
             is_admitted: false,
             is_disconnected: false,

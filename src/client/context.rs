@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Settings;
+use super::{Departed, Settings};
 use crate::message::{ConnectionId, Now};
 use crate::queue::Post;
 use crate::topology::{Routes, Topology};
@@ -15,6 +15,7 @@ pub struct Context<'a> {
     pub post: &'a mut Post,
     pub routes: &'a mut Routes,
     pub alarm: &'a mut Alarm,
+    pub departed: &'a mut Departed,
     /// Signs direct reply addresses. It is the same on all shards.
     pub secret: &'a [u8; 32],
     pub now: Now,

@@ -15,6 +15,8 @@ const UNREAD_REPLIES: usize = 8 << 20;
 struct Account {
     /// Published to the shard since it was last charged.
     uncharged: usize,
+    /// The same for work that is no publish.
+    effort: usize,
     /// Delivered by the shard and not yet credited back.
     owed: usize,
     consumed_from: bool,
@@ -51,6 +53,31 @@ impl Flow {
             self.debt += bytes as usize;
             post.command(from, shard, Command::Charge { bytes });
         }
+    }
+
+    /// Charges for a frame that made work for each of `count` consumers or held messages. A few bytes of input
+    /// could otherwise ask for any amount of it.
+    pub fn exerted(&mut self, from: ChannelId, shard: u16, count: usize, post: &mut Post) {
+        let effort = &mut self.accounts[usize::from(shard)].effort;
+        *effort += count * MESSAGE_CHARGE;
+        if *effort >= PORTION {
+            let bytes = std::mem::take(effort).min(PUBLISH_WINDOW);
+            self.debt += bytes;
+            post.command(from, shard, Command::Effort { bytes: bytes as u32 });
+        }
+    }
+
+    /// Takes over what a connection has left unpaid, and what it was not yet charged for.
+    pub fn inherit(&mut self, other: &Self, from: ChannelId, post: &mut Post) {
+        self.debt += other.debt;
+        for (shard, account) in (0..).zip(&other.accounts) {
+            self.published(from, shard, account.uncharged, post);
+        }
+    }
+
+    #[inline]
+    pub fn debt(&self) -> usize {
+        self.debt
     }
 
     pub fn repaid(&mut self, bytes: u32) {

@@ -84,9 +84,9 @@ impl HeldList {
         true
     }
 
-    /// Takes back what a transaction had settled.
-    pub fn restore(&mut self, settled: impl DoubleEndedIterator<Item = Held>) {
-        let mut squeezed_out = Vec::new();
+    /// Takes back what a transaction had settled, and says how many entries that took handling.
+    pub fn restore(&mut self, settled: impl DoubleEndedIterator<Item = Held>) -> usize {
+        let (before, mut squeezed_out) = (self.count, Vec::new());
         for held in settled.rev() {
             match self.entries.binary_search_by_key(&held.tag, |(held, _)| held.tag) {
                 Ok(index) => self.entries[index].1 = true,
@@ -95,10 +95,12 @@ impl HeldList {
             }
             self.count += 1;
         }
-        if !squeezed_out.is_empty() {
-            self.entries.extend(squeezed_out);
-            self.entries.make_contiguous().sort_by_key(|(held, _)| held.tag);
+        if squeezed_out.is_empty() {
+            return self.count - before;
         }
+        self.entries.extend(squeezed_out);
+        self.entries.make_contiguous().sort_by_key(|(held, _)| held.tag);
+        self.entries.len()
     }
 }
 

@@ -161,13 +161,15 @@ impl Connection {
             Box::new(Channel::new(ChannelId { connection: session.id, number, epoch: self.next_epoch }))
         });
         let was_deferring = !channel.deferred.is_empty();
-        let (mut handled, mut blocked) = (Ok(()), false);
+        let is_alarmed = context.alarm.cause.is_some();
+        let is_gated = is_alarmed || context.departed.owe_too_much() && session.counters.published == 0;
+        let (mut handled, mut held_back) = (Ok(()), false);
         while handled.is_ok()
             && let Ok(Some(frame)) = Frame::parse(rest, session.frame_max)
             && frame.channel == number
         {
-            blocked = context.alarm.cause.is_some() && is_blocked(frame, session.id, context);
-            if blocked || !session.has_room() {
+            held_back = is_gated && is_held_back(frame, session.id, context);
+            if held_back || !session.has_room() {
                 self.is_stalled = true;
                 break;
             }
@@ -189,11 +191,13 @@ impl Connection {
         if self.unflushed.last() != Some(&number) {
             self.unflushed.push(number);
         }
-        if blocked {
+        if held_back && is_alarmed {
             self.set_blocked(context.alarm.cause.as_deref());
             if self.session.buffered_bytes > 0 {
                 self.retry_ms = context.now.clock_ms + FINISH_RETRY_MS;
             }
+        } else if held_back {
+            self.join_line(context);
         }
         handled
     }
@@ -230,11 +234,11 @@ impl Connection {
     }
 }
 
-/// Whether an alarm stops this frame.
+/// Whether this frame waits, on a connection that may not publish now.
 #[cold]
-fn is_blocked(frame: Frame, connection: ConnectionId, context: &mut Context) -> bool {
+fn is_held_back(frame: Frame, connection: ConnectionId, context: &mut Context) -> bool {
     match frame.kind {
         FrameKind::Method => MethodId::of(frame.payload) == Some(MethodId::BASIC_PUBLISH),
-        _ => !context.alarm.lets_finish(connection, context.now.clock_ms),
+        _ => context.alarm.cause.is_some() && !context.alarm.lets_finish(connection, context.now.clock_ms),
     }
 }

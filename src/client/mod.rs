@@ -11,6 +11,7 @@ mod consumer_arguments;
 mod context;
 mod declare;
 mod deliver;
+mod departed;
 mod events;
 mod fault;
 mod flow;
@@ -34,6 +35,7 @@ mod transaction;
 
 pub use connection::Connection;
 pub use context::{Alarm, Context};
+pub use departed::Departed;
 pub use logins::LoginGuard;
 pub use output::drop_spare_outputs;
 pub use session::Identity;

@@ -52,6 +52,7 @@ impl Channel {
                 source.pace = pace;
                 context.post.operate(self.id, source.queue, Operation::Pace { consumer, pace });
             }
+            session.flow.exerted(self.id, source.shard, 1, context.post);
         }
         self.send(Method::BasicQosOk, session);
     }

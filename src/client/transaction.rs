@@ -113,11 +113,12 @@ impl Channel {
         Ok(())
     }
 
-    pub fn roll_back(&mut self, session: &mut Session) -> Result<(), Refusal> {
+    pub fn roll_back(&mut self, session: &mut Session, context: &mut Context) -> Result<(), Refusal> {
         let transaction = self.take_transaction(session)?;
         let deadlines = transaction.settlements.iter().map(|(held, _)| held.deadline_ms);
         session.consumer_deadline_ms = deadlines.fold(session.consumer_deadline_ms, u64::min);
-        self.held.restore(transaction.settlements.into_iter().map(|(held, _)| held));
+        let moved = self.held.restore(transaction.settlements.into_iter().map(|(held, _)| held));
+        session.flow.exerted(self.id, session.id.shard, moved, context.post);
         self.send(Method::TxRollbackOk, session);
         Ok(())
     }

@@ -5,7 +5,8 @@ use std::mem;
 use super::alarm_clock::{AlarmClock, Sleeper};
 use super::{Engine, Peer};
 use crate::client::{Connection, Context};
-use crate::message::{ConnectionId, Now};
+use crate::message::{ConnectionId, Now, Parcel};
+use crate::queue::{ChannelId, Event};
 
 pub(super) const SHUTDOWN: &str = "broker forced connection closure with reason 'shutdown'";
 const TRAFFIC_NOTICE_MS: u64 = 100;
@@ -58,6 +59,7 @@ impl Engine {
             post: &mut shared.post,
             routes: &mut shared.routes,
             alarm: &mut self.alarm,
+            departed: &mut self.departed,
             secret: &self.secret,
             now: shared.now,
         };
@@ -84,6 +86,23 @@ impl Engine {
         }
     }
 
+    #[inline]
+    pub(super) fn tell_channel(&mut self, to: ChannelId, events: &[Event], parcel: &Parcel) {
+        if self.client(to.connection).is_none() {
+            return self.tell_departed(events);
+        }
+        self.stir(to.connection, |connection, context| connection.handle_events(to, events, parcel, context));
+    }
+
+    fn tell_departed(&mut self, events: &[Event]) {
+        for event in events {
+            let Event::PublishCredit { bytes } = *event else { continue };
+            for id in self.departed.repaid(bytes) {
+                self.stir(id, |connection, _| connection.leave_line());
+            }
+        }
+    }
+
     pub(super) fn stir_all(&mut self, mut act: impl FnMut(&mut Connection, &mut Context)) {
         for id in self.clients.iter().map(|(_, client)| client.connection.id()).collect::<Vec<_>>() {
             self.stir(id, &mut act);
@@ -107,6 +126,7 @@ impl Engine {
         let client = &mut self.clients[id.slot as usize];
         if client.is_disconnected && client.connection.is_finished() {
             self.news.closed_clients += client.connection.counters();
+            self.visit(id, |connection, context| connection.depart(context));
             return self.clients.remove(id.slot as usize).alarm_clock.cancel(&mut self.wheel);
         }
         client.alarm_clock.set(client.connection.deadline(), Sleeper::Connection(id), &mut self.wheel);

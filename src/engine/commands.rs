@@ -105,12 +105,20 @@ impl Engine {
         }
     }
 
+    /// Once a turn, so that other clients are served in between.
+    pub(super) fn repay_efforts(&mut self) {
+        for (channel, bytes) in mem::take(&mut self.efforts) {
+            self.shared.post.tell(channel, Event::PublishCredit { bytes });
+        }
+    }
+
     fn execute_for_connection(&mut self, command: &Command, channel: ChannelId) {
         match *command {
             Command::Charge { bytes } if self.shared.store.is_congested() => {
                 self.shared.after_relief.push((Origin::Channel(channel), Event::PublishCredit { bytes }));
             }
             Command::Charge { bytes } => self.shared.post.tell(channel, Event::PublishCredit { bytes }),
+            Command::Effort { bytes } => self.efforts.push((channel, bytes)),
             Command::Credit { bytes } => {
                 let Some(link) = self.shared.links.refill(channel.connection, bytes) else { return };
                 while let Some(id) = self.shared.links.next_waiting(link) {

@@ -22,9 +22,9 @@ pub use self::envelope::{Envelope, Notice, ReplyTo};
 use self::queues::Hosted;
 pub use self::report::{Report, ShardTotals};
 pub use crate::client::Peer;
-use crate::client::{Alarm, Settings, drop_spare_outputs};
+use crate::client::{Alarm, Departed, Settings, drop_spare_outputs};
 use crate::message::{ConnectionId, Now, QueueId};
-use crate::queue::{self, Batch, Event, Origin};
+use crate::queue::{self, Batch, ChannelId, Event, Origin};
 use crate::store::Store;
 use crate::timer::Wheel;
 use crate::topology::{Change, Topology};
@@ -61,6 +61,9 @@ pub struct Engine {
     /// Connections that had news in this round, and those that the driver must look at.
     stirred: Vec<ConnectionId>,
     touched: VecDeque<ConnectionId>,
+    departed: Departed,
+    /// Credit that goes back in the next turn.
+    efforts: Vec<(ChannelId, u32)>,
 
     queues: HashMap<QueueId, Box<Hosted>>,
     /// Queues to work on in this round, and in the next turn.
@@ -93,6 +96,8 @@ impl Engine {
             next_serial: 0,
             stirred: Vec::new(),
             touched: VecDeque::new(),
+            departed: Departed::new(shard_count),
+            efforts: Vec::new(),
             queues: HashMap::default(),
             dirty: Vec::new(),
             busy: Vec::new(),
@@ -161,6 +166,7 @@ impl Engine {
         self.set_time(now);
         if self.load() {
             self.follow_store();
+            self.repay_efforts();
             self.ring_timers();
             for id in mem::take(&mut self.busy) {
                 self.mark_dirty(id);
@@ -202,6 +208,7 @@ impl Engine {
             || self.loading.is_empty()
                 && (self.shared.post.has_local()
                     || !self.busy.is_empty()
+                    || !self.efforts.is_empty()
                     || self.awaiting_sync.front().is_some_and(|(ticket, _)| *ticket <= store.synced())
                     || self.is_relieved()
                     || self.wheel.next_due().is_some_and(|due| due <= self.shared.now.clock_ms))
@@ -219,11 +226,7 @@ impl Engine {
         let Batch { commands, events, parcel } = batch;
         for run in events.chunk_by(|_, next| !matches!(next, Event::To(_))) {
             match run {
-                [Event::To(Origin::Channel(to)), events @ ..] => {
-                    self.stir(to.connection, |connection, context| {
-                        connection.handle_events(*to, events, &parcel, context)
-                    });
-                }
+                [Event::To(Origin::Channel(to)), events @ ..] => self.tell_channel(*to, events, &parcel),
                 [Event::To(Origin::Queue(id)), events @ ..] => self.confirm_moves(*id, events),
                 _ => unreachable!("events start with their receiver"),
             }

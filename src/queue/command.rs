@@ -59,6 +59,10 @@ pub enum Command {
     Charge {
         bytes: u32,
     },
+    /// The same for work that gives the store nothing. It comes back in the next turn, whatever the disk does.
+    Effort {
+        bytes: u32,
+    },
     /// The connection has room for this many more bytes of deliveries.
     Credit {
         bytes: u32,

@@ -6,6 +6,7 @@ mod crashes;
 mod eviction;
 mod features;
 mod hang_ups;
+mod hogs;
 mod limits;
 mod model;
 mod permissions;
