@@ -52,7 +52,9 @@ impl Store {
     /// Spills go first, but not for ever: an overdue compaction goes before them.
     pub(super) fn next_compaction(&mut self, only_overdue: bool) -> Option<Job> {
         let patience_ms = if only_overdue { GRACE_MS } else { 0 };
-        if only_overdue && self.is_memory_full() {
+        // While publishers wait, compactions only keep pace with the spills.
+        let is_behind = self.spilled_bytes >= self.options.segment_bytes as usize / 2;
+        if only_overdue && self.is_memory_full() && !is_behind {
             return None;
         }
         loop {
@@ -68,7 +70,7 @@ impl Store {
             if !segment.is_mostly_dead() {
                 continue;
             }
-            segment.is_busy = true;
+            (segment.is_busy, self.spilled_bytes) = (true, 0);
             let old = segment.layout.clone();
             let new = Layout { end: old.end, ..Layout::new(self.random.u64(..), first) };
             let (mut compaction, options) =

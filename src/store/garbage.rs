@@ -21,6 +21,8 @@ pub(super) struct Garbage {
     to_set_aside: Vec<Name>,
     /// What the job in flight sets aside and removes. It is tried again after a shortage.
     batch: (Vec<Name>, Vec<Name>),
+    /// Files that spills made while others waited to go. The next job takes as many more, to keep up.
+    arrears: usize,
     backoff: Backoff,
 }
 
@@ -41,6 +43,10 @@ impl Garbage {
         self.add_all(segments.into_iter().map(move |segment| segment.layout.name(lane)), sequence);
     }
 
+    pub fn count_new_file(&mut self) {
+        self.arrears += usize::from(!self.waiting.is_empty());
+    }
+
     pub fn set_aside(&mut self, name: Name) {
         if self.to_set_aside.last() != Some(&name) {
             self.to_set_aside.push(name);
@@ -50,7 +56,7 @@ impl Garbage {
     pub fn next_job(&mut self, synced: u64, now_ms: u64) -> Option<Job> {
         let (kept, removed) = &mut self.batch;
         kept.append(&mut self.to_set_aside);
-        while removed.len() < FILES_PER_JOB
+        while removed.len() < FILES_PER_JOB + self.arrears
             && let Some((_, names)) = self.waiting.front_mut().filter(|(sequence, _)| *sequence <= synced)
         {
             match names.next() {
@@ -58,6 +64,7 @@ impl Garbage {
                 None => drop(self.waiting.pop_front()),
             }
         }
+        self.arrears = if self.waiting.is_empty() { 0 } else { self.arrears.saturating_sub(removed.len()) };
         if self.backoff.is_pausing(now_ms) || (kept.is_empty() && removed.is_empty()) {
             return None;
         }

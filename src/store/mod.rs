@@ -65,6 +65,8 @@ pub struct Store {
     garbage: garbage::Garbage,
     /// Mostly dead segments, by lane and first position, each with the time to compact it.
     compactions: VecDeque<(u64, Lane, u64)>,
+    /// Since the last compaction.
+    spilled_bytes: usize,
     /// One job at a time writes, copies or removes segments, so none of them races another.
     is_writing: bool,
     was_removing: bool,

@@ -285,6 +285,7 @@ impl Store {
             compactions: VecDeque::new(),
             is_writing: false,
             was_removing: false,
+            spilled_bytes: 0,
             write_backoff: Default::default(),
             jobs: VecDeque::new(),
             phase: Phase::Running,

@@ -83,6 +83,10 @@ impl Store {
     pub(super) fn complete_spill(&mut self, spill: Spill, is_written: bool) {
         for Part { lane, key, layout, old_length, .. } in spill.0 {
             let is_new = old_length == 0;
+            self.spilled_bytes += layout.length.saturating_sub(old_length) as usize;
+            if is_new {
+                self.garbage.count_new_file();
+            }
             let Some(log) = self.lanes.get(lane) else {
                 if is_new {
                     self.garbage.add(layout.name(key), 0);

@@ -35,7 +35,7 @@ impl Rig {
         self.store.open_lane(key(queue), true)
     }
 
-    fn run_jobs(&mut self) {
+    pub fn run_jobs(&mut self) {
         while let Some(job) = self.store.next_job() {
             self.store.complete(job.run(&*self.disk));
         }

@@ -73,6 +73,41 @@ fn the_journal_stays_small_when_every_group_fills_a_file_and_the_next_is_always_
 }
 
 #[test]
+fn files_are_removed_as_fast_as_spills_that_never_pause_make_them() {
+    let (mut rig, mut most_files) = (Rig::new(Options { memory_bytes: 256 << 10, ..Options::small() }), 0);
+    let lanes: Vec<_> = (0..300).map(|queue| rig.lane(queue)).collect();
+    for _ in 0..200 {
+        for &lane in &lanes {
+            rig.store.purge(lane);
+            rig.store.append(lane, &message(0, 800), 0, false);
+        }
+        rig.store.end_turn(0);
+        rig.run_jobs();
+        most_files = most_files.max(rig.files(".segment").len());
+    }
+    assert!((20..100).contains(&most_files), "{most_files}");
+}
+
+#[test]
+fn stragglers_are_compacted_although_the_windows_are_always_full() {
+    let mut rig = Rig::new(Options::small());
+    let (lane, mut settled) = (rig.lane(1), 0);
+    for _ in 0..2000 {
+        while !rig.store.is_congested() {
+            rig.store.append(lane, &message(rig.store.end(lane), 500), 0, false);
+        }
+        let shelved = rig.store.lanes[lane].shelf_end;
+        for position in (settled..shelved).filter(|position| position % 40 != 0) {
+            rig.settle(lane, position..position + 1, 500, false);
+        }
+        (settled, rig.now_ms) = (shelved, rig.now_ms + 100);
+        rig.store.end_turn(rig.now_ms);
+        rig.run_jobs();
+    }
+    assert!(settled > 2000 && rig.bytes_in(".segment") < settled * 500 / 2, "{settled}");
+}
+
+#[test]
 fn a_fanout_is_journaled_once() {
     let mut rig = Rig::new(Options::default());
     let message = message(0, 10_000);
