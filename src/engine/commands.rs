@@ -60,6 +60,9 @@ impl Engine {
                 (&Command::Queue(id, ref operation), &Origin::Channel(channel)) => {
                     self.operate(channel, id, operation)
                 }
+                (&Command::Resume { queue }, &Origin::Queue(source)) => {
+                    self.shared.end_refusing(source, queue)
+                }
                 (command, &Origin::Channel(channel)) => self.execute_for_connection(command, channel),
                 (command, Origin::Queue(_)) => unreachable!("a queue only publishes, but sent {command:?}"),
             }
@@ -70,8 +73,8 @@ impl Engine {
     pub(super) fn confirm(&mut self, origin: Origin, sequence: u64, outcome: Intake) {
         let accepted = !outcome.refused;
         let confirmed = Event::Confirmed { first: sequence, count: 1, accepted };
-        let waiting = if matches!(origin, Origin::Queue(_)) && self.shared.store.is_congested() {
-            // Moves have no credit, so their confirms pace them.
+        let waiting = if accepted && matches!(origin, Origin::Queue(_)) && self.shared.store.is_congested() {
+            // Moves have no credit, so their confirms pace them. Refusals never wait, and so stay in order.
             &mut self.shared.after_relief
         } else if outcome.durable {
             &mut self.shared.after_sync

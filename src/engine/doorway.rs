@@ -24,10 +24,19 @@ pub(super) struct Publish {
 impl Publish {
     #[inline(always)]
     pub fn enter(&self, queue: &mut Queue, context: &mut Context) -> Intake {
-        if self.needs_room && !queue.has_room_for(&self.message, context) {
+        let is_turned_down = match self.origin {
+            Origin::Channel(_) => false,
+            Origin::Queue(_) if self.needs_room => !queue.has_room_for(&self.message, context),
+            Origin::Queue(source) => context.is_refusing(source, queue.id()),
+        };
+        if is_turned_down {
             return Intake { refused: true, durable: false };
         }
-        queue.publish(self.origin, &self.message, self.durable, context)
+        let intake = queue.publish(self.origin, &self.message, self.durable, context);
+        if let (true, false, Origin::Queue(source)) = (intake.refused, self.needs_room, self.origin) {
+            context.begin_refusing(source, queue.id());
+        }
+        intake
     }
 
     fn charge(&self) -> usize {

@@ -258,7 +258,9 @@ impl Engine {
             events.into_iter().for_each(&mut send);
         }
         if is_relieved {
-            after_sync.extend(after_relief.extract_if(.., |(origin, _)| matches!(origin, Origin::Queue(_))));
+            // The others go at once: by the end of the next sync, the store may be congested again.
+            after_sync
+                .extend(after_relief.extract_if(.., |(_, event)| matches!(event, Event::Confirmed { .. })));
             after_relief.drain(..).for_each(send);
         }
     }

@@ -38,6 +38,10 @@ pub enum Command {
         /// A full queue refuses it, whatever its `x-overflow`. An operator's move must push nothing out.
         needs_room: bool,
     },
+    /// The source's next moves to this queue are its oldest, so they may enter although later ones were refused.
+    Resume {
+        queue: QueueId,
+    },
     /// A direct reply for a channel of this shard.
     Reply {
         to: ChannelId,

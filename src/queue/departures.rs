@@ -97,7 +97,12 @@ impl Departures {
     fn has_room(&self, store: &Store) -> bool {
         self.attempts.len() < MAX_MOVES
             && self.move_bytes < MAX_MOVE_BYTES
+            && !self.parking.is_regrouping
             && (self.parking.count() == 0 || !store.is_congested())
+    }
+
+    pub fn has_moves(&self) -> bool {
+        !self.moves.is_empty()
     }
 
     /// Messages that left from ahead of the cursor go with a purge. Their moves are under way, and finish.
@@ -336,6 +341,7 @@ impl Queue {
         }
         arrived.inspect(|&(lane, span)| self.forget(lane, span, context));
         let departures = self.departures();
+        departures.parking.is_regrouping &= departures.has_moves();
         if departures.attempts.is_empty() {
             // Fresh numbers run in order, so that their confirms merge.
             (departures.attempts, departures.moves) = Default::default();

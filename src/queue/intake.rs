@@ -65,7 +65,10 @@ impl Queue {
             self.count_drop(Loss::Duplicate, 1, context);
             return Intake { refused: false, durable: twin.durable };
         }
-        if may_refuse && self.is_full_for(view.body.len(), context) {
+        if may_refuse
+            && self.is_full_for(view.body.len(), context)
+            && (from_client || !self.admits_oversized())
+        {
             return self.overflow(message, from_client, durable, context);
         }
 
@@ -134,6 +137,19 @@ impl Queue {
         }
     }
 
+    /// A move that is over the limit of bytes by itself would hold up all behind it for ever, so it enters alone.
+    #[cold]
+    fn admits_oversized(&self) -> bool {
+        self.backlog.ready().count == 0
+            && !self.exceeds_limits(Tally { count: 1, body_bytes: 1 })
+            && !self.dead_letters_overflow()
+    }
+
+    fn dead_letters_overflow(&self) -> bool {
+        let settings = &self.definition.settings;
+        settings.overflow == Overflow::RejectPublishDlx && settings.dead_letter.is_some()
+    }
+
     #[cold]
     fn overflow(
         &mut self,
@@ -143,8 +159,7 @@ impl Queue {
         context: &mut Context,
     ) -> Intake {
         self.counters.refused += 1;
-        let settings = &self.definition.settings;
-        if settings.overflow != Overflow::RejectPublishDlx || settings.dead_letter.is_none() {
+        if !self.dead_letters_overflow() {
             return Intake { refused: true, durable: false };
         }
         self.turn_away(message, durable, context);

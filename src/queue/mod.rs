@@ -15,6 +15,7 @@ mod link;
 mod operations;
 mod parking;
 mod post;
+mod refusals;
 pub mod returns;
 mod rewriting;
 pub mod schedule;

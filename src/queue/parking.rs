@@ -4,20 +4,20 @@
 //! memory, holds up no other target, keeps its order, and stays dead across a restart.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::mem;
 
 use super::backlog::span_of;
 use super::departures::{Attempt, Contents};
-use super::{Context, Event, Loss, Origin, Queue};
+use super::{Command, Context, Event, Loss, Origin, Queue};
 use crate::message::{Message, QueueId, Span, View};
 use crate::store::{Entry, Lane, LaneKey, Read, Store};
 use crate::topology::QueueKind;
 
-/// A target's line is chosen by its id. Two that share one may wait for each other.
-const FIRST_LANE: u32 = 256;
+const FIRST_LANE: u32 = 1024;
+/// A target's line is its id modulo this. A prime, since ids skip by powers of two.
+const LANE_COUNT: u32 = 1_000_000_007;
 const UNROUTED_LANE: u32 = 999;
-pub(super) const LANES: RangeInclusive<u32> = FIRST_LANE..=UNROUTED_LANE;
-/// The pause before a full target, or a missing route, is tried again.
+/// The pause before a missing route is tried again, and the longest before a full target is.
 const RETRY_MS: u64 = 100;
 const MAX_BATCH: u32 = 1024;
 const MAX_BATCH_BYTES: usize = 1 << 20;
@@ -62,20 +62,51 @@ fn unwrap(record: &Message) -> Option<(Option<Target>, Message)> {
 }
 
 fn lane_number(target: Option<QueueId>) -> u32 {
-    target
-        .map_or(UNROUTED_LANE, |queue| FIRST_LANE + (queue.0 % u64::from(UNROUTED_LANE - FIRST_LANE)) as u32)
+    target.map_or(UNROUTED_LANE, |queue| FIRST_LANE + (queue.0 % u64::from(LANE_COUNT)) as u32)
+}
+
+pub(super) fn has_lane(number: u32) -> bool {
+    number == UNROUTED_LANE || (FIRST_LANE..FIRST_LANE + LANE_COUNT).contains(&number)
 }
 
 struct Line {
     lane: Lane,
-    /// One batch is out at a time. The target takes it in one go, so what it refuses is the batch's end.
+    /// One batch is out at a time. What the target refuses is the batch's end.
     unconfirmed: u32,
+    accepted: u32,
+    is_refused: bool,
     /// It doubles while the target takes all.
     batch: u32,
+    /// It doubles while the target takes nothing.
+    pause_ms: u64,
     retry_at_ms: Option<u64>,
     /// For the unrouted: where the pass that is under way goes on, and the topology at the last one's start.
     next: Option<u64>,
     version: Option<u64>,
+}
+
+impl Line {
+    fn new(lane: Lane) -> Self {
+        let (retry_at_ms, next, version) = (None, None, None);
+        Self {
+            lane,
+            unconfirmed: 0,
+            accepted: 0,
+            is_refused: false,
+            batch: 1,
+            pause_ms: 0,
+            retry_at_ms,
+            next,
+            version,
+        }
+    }
+
+    fn end_batch(&mut self, now_ms: u64) {
+        let (accepted, is_refused) = (mem::take(&mut self.accepted), mem::take(&mut self.is_refused));
+        self.batch = if is_refused { accepted.max(1) } else { (2 * self.batch).min(MAX_BATCH) };
+        self.pause_ms = if accepted == 0 { (2 * self.pause_ms).clamp(1, RETRY_MS) } else { 0 };
+        self.retry_at_ms = (accepted == 0).then_some(now_ms + self.pause_ms);
+    }
 }
 
 #[derive(Default)]
@@ -85,15 +116,14 @@ pub(super) struct Parking {
     /// When something was parked since the lines were last served.
     look_again_ms: Option<u64>,
     awaits_relief: bool,
+    /// A line has begun while moves were under way. They may have to join it, so nothing leaves until they end.
+    pub is_regrouping: bool,
 }
 
 impl Parking {
     pub fn adopt(&mut self, number: u32, lane: Lane, store: &Store) {
         self.count += store.ahead(lane).count;
-        self.lines.insert(
-            number,
-            Line { lane, unconfirmed: 0, batch: 1, retry_at_ms: None, next: None, version: None },
-        );
+        self.lines.insert(number, Line::new(lane));
     }
 
     pub fn count(&self) -> u64 {
@@ -115,7 +145,7 @@ impl Parking {
     }
 
     fn line(&mut self, number: u32) -> &mut Line {
-        self.lines.get_mut(&number).expect("a line lasts as long as its queue")
+        self.lines.get_mut(&number).expect("a line lasts until it is empty")
     }
 
     fn settle(&mut self, number: u32, span: Span, store: &mut Store) {
@@ -127,10 +157,26 @@ impl Parking {
     pub fn confirmed(&mut self, number: u32, span: Span, accepted: bool, context: &mut Context) {
         let line = self.line(number);
         line.unconfirmed -= 1;
-        if accepted {
-            return self.settle(number, span, &mut context.store);
+        line.accepted += u32::from(accepted);
+        line.is_refused |= !accepted;
+        if line.unconfirmed == 0 {
+            line.end_batch(context.now.clock_ms);
         }
-        (line.batch, line.retry_at_ms) = (1, Some(context.now.clock_ms + RETRY_MS));
+        if accepted {
+            self.settle(number, span, &mut context.store);
+        }
+    }
+
+    fn drop_empty_lines(&mut self, store: &mut Store) {
+        self.lines.retain(|_, line| {
+            let is_needed = line.unconfirmed > 0 || store.ahead(line.lane).count > 0;
+            if !is_needed {
+                store.remove_lane(line.lane);
+            }
+            is_needed
+        });
+        // The store may have lost some to damage.
+        self.count = self.lanes().map(|lane| store.ahead(lane).count).sum();
     }
 }
 
@@ -153,7 +199,10 @@ impl Queue {
             let why = if target.is_some() { "their target is full" } else { "they have no route" };
             context.drops.record_wait(&self.definition.name, why, context.now.clock_ms);
         }
+        let has_moves = self.departures().has_moves();
         let parking = self.parking();
+        parking.is_regrouping |=
+            has_moves && target.is_some_and(|target| !parking.has_line_for(target.queue, store));
         if !parking.lines.contains_key(&number) {
             let lane = store.open_lane(key, stored);
             parking.adopt(number, lane, store);
@@ -187,21 +236,20 @@ impl Queue {
         let (id, now_ms, parking) = (self.id(), context.now.clock_ms, self.parking());
         let is_congested = parking.count > 0 && context.store.is_congested();
         // A stop answers at once, so asking again would never let it end.
-        if is_congested && !context.is_stopping && !std::mem::replace(&mut parking.awaits_relief, true) {
+        if is_congested && !context.is_stopping && !mem::replace(&mut parking.awaits_relief, true) {
             context.after_relief.push((Origin::Queue(id), Event::Wake));
         }
         parking.look_again_ms = None;
+        let is_held = is_congested || context.is_stopping || parking.is_regrouping;
         for number in parking.lines.keys().copied().collect::<Vec<_>>() {
             let line = self.parking().line(number);
             line.retry_at_ms.take_if(|at_ms| *at_ms <= now_ms);
-            if line.retry_at_ms.is_some() || line.unconfirmed > 0 || is_congested || context.is_stopping {
+            if line.retry_at_ms.is_some() || line.unconfirmed > 0 || is_held {
                 continue;
             }
             if number == UNROUTED_LANE { self.seek_routes(context) } else { self.send_batch(number, context) }
         }
-        let parking = self.parking();
-        // The store may have lost some to damage.
-        parking.count = parking.lanes().map(|lane| context.store.ahead(lane).count).sum();
+        self.parking().drop_empty_lines(&mut context.store);
     }
 
     fn send_batch(&mut self, number: u32, context: &mut Context) {
@@ -219,6 +267,10 @@ impl Queue {
                 target.filter(|target| context.topology.queue_by_id(target.queue).is_some())
             {
                 bytes += message.flat_len();
+                if self.parking().line(number).unconfirmed == 0 {
+                    let outbox = context.post.from(Origin::Queue(self.id()), context.post.shard_of(queue));
+                    outbox.commands.push(Command::Resume { queue });
+                }
                 self.attempt(
                     Attempt::Parked { number, span: span_of(&entry) },
                     queue,
@@ -227,8 +279,7 @@ impl Queue {
                     needs_room,
                     context,
                 );
-                let line = self.parking().line(number);
-                (line.unconfirmed, line.batch) = (line.unconfirmed + 1, (2 * batch).min(MAX_BATCH));
+                self.parking().line(number).unconfirmed += 1;
             } else {
                 // What a deleted queue shared with others goes with it, as if it had arrived.
                 if target.is_some_and(|target| target.is_sole) && !self.park_anew(&message, &entry, context) {
@@ -314,9 +365,9 @@ mod tests {
         let target = |is_sole, needs_room| Some(Target { queue: QueueId(0x0302), is_sole, needs_room });
         for (target, lane, prefix) in [
             (None, 999, [0, 0, 0, 0, 0, 0, 0, 0, 0]),
-            (target(false, false), 283, [2, 3, 0, 0, 0, 0, 0, 0, 1]),
-            (target(true, false), 283, [2, 3, 0, 0, 0, 0, 0, 0, 2]),
-            (target(false, true), 283, [2, 3, 0, 0, 0, 0, 0, 0, 3]),
+            (target(false, false), 1794, [2, 3, 0, 0, 0, 0, 0, 0, 1]),
+            (target(true, false), 1794, [2, 3, 0, 0, 0, 0, 0, 0, 2]),
+            (target(false, true), 1794, [2, 3, 0, 0, 0, 0, 0, 0, 3]),
         ] {
             let message = Message::opaque(b"m");
             let stored = Message::opaque(&[&prefix, message.as_bytes()].concat());

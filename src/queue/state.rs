@@ -10,6 +10,7 @@ use super::departures::Departures;
 use super::errand::Errands;
 use super::expiry::Deadlines;
 use super::parking;
+use super::refusals::Refusals;
 use super::returns::{self, ReturnCounts};
 use super::rewriting::Drafts;
 use super::schedule::{self, Schedule};
@@ -31,6 +32,7 @@ pub struct Context {
     pub links: Links,
     pub routes: Routes,
     pub(super) drafts: Drafts,
+    pub(super) refusals: Refusals,
     pub drops: DropLog,
     /// Events to send once all that this turn has stored is on disk.
     pub after_sync: Vec<(Origin, Event)>,
@@ -52,6 +54,7 @@ impl Context {
             links: Links::new(shard_count),
             routes: Routes::default(),
             drafts: Drafts::default(),
+            refusals: Refusals::default(),
             drops: DropLog::default(),
             after_sync: Vec::new(),
             after_relief: Vec::new(),
@@ -129,7 +132,7 @@ impl Queue {
         let mut runs = Vec::new();
         for (key, lane) in lanes {
             match key.number {
-                number if parking::LANES.contains(&number) => {
+                number if parking::has_lane(number) => {
                     queue.departures().parking.adopt(number, lane, &context.store)
                 }
                 returns::LANE => queue.retries = Some(Retries::new(ReturnCounts::recover(id, lane))),

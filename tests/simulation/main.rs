@@ -9,6 +9,7 @@ mod hang_ups;
 mod hogs;
 mod limits;
 mod model;
+mod parking;
 mod permissions;
 mod scenario;
 mod shortage;

@@ -225,6 +225,15 @@ impl World {
         true
     }
 
+    /// Lets the disks finish what they have been given, stalled or not.
+    pub fn finish_jobs(&mut self) {
+        for index in 0..self.shards.len() {
+            while !self.shards[index].jobs.is_empty() {
+                self.run_job(index);
+            }
+        }
+    }
+
     /// Runs until only time can bring more work.
     pub fn settle(&mut self) {
         assert!((0..STEPS_MAX).any(|_| !self.step()), "the broker never comes to rest");

@@ -26,7 +26,7 @@ use self::table::Table;
 use crate::message::QueueId;
 use crate::store::{Lane, LaneKey, Store};
 
-pub const FIRST_LANE: u32 = 1024;
+pub const FIRST_LANE: u32 = 1 << 30;
 
 /// How many entries a turn writes, loads or dissolves, unless more than that were inserted in it.
 const STEP_ENTRIES: usize = 2048;

@@ -44,12 +44,12 @@ fn it_has_every_kind_of_record_and_of_lane() {
     let purpose = |&(_, number): &(u64, u32)| match number {
         0 => "messages",
         1..=255 => "a priority",
-        256..=998 => "parked",
         999 => "unrouted",
         1000 => "return counts",
         1001 => "deduplication ids",
-        1024.. if number % 2 == 0 => "a log of deadlines",
-        1024.. => "a run of deadlines",
+        1024..1_000_001_031 => "parked",
+        0x4000_0000.. if number % 2 == 0 => "a log of deadlines",
+        0x4000_0000.. => "a run of deadlines",
         _ => panic!("lane {number} has no purpose"),
     };
     let purposes = BTreeSet::from_iter(lanes.iter().map(purpose));
