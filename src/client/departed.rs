@@ -38,6 +38,9 @@ impl Departed {
 impl Connection {
     /// Its end. Credit that comes for it from now on goes to [`Departed::repaid`].
     pub fn depart(&self, context: &mut Context) {
+        if self.is_in_line {
+            context.departed.line.retain(|&id| id != self.session.id);
+        }
         context.departed.flow.inherit(&self.session.flow, self.session.address(), context.post);
     }
 

@@ -40,7 +40,7 @@ impl Connection {
 
     #[inline]
     fn probe_ms(&self) -> u64 {
-        let is_wanted = self.is_blocked && self.is_admitted && !self.session.muted;
+        let is_wanted = (self.is_blocked || self.is_in_line) && self.is_admitted && !self.session.muted;
         if is_wanted { self.pulse.probe.due_ms } else { u64::MAX }
     }
 

@@ -38,6 +38,8 @@ pub struct Database {
     /// redb must be reopened after a failed write.
     open: Option<redb::Database>,
     header: Header,
+    /// Whether the last commit that was tried had more than the header.
+    had_records: bool,
     /// Each commit stores its mark.
     pub clock: Clock,
     /// Makes commits fail.
@@ -52,6 +54,7 @@ impl Database {
             path: path.into(),
             open: None,
             header,
+            had_records: false,
             clock: Clock::start(header.clock),
             #[cfg(test)]
             fault: Default::default(),
@@ -115,7 +118,7 @@ impl Database {
         let open = match self.open.take() {
             Some(open) => open,
             None => match self.connect()? {
-                (open, found) if found == self.header => open,
+                (open, found) if found == self.header || !self.had_records => open,
                 _ => return Err(self.unreadable("a change that was refused for lack of space took effect")),
             },
         };
@@ -124,6 +127,7 @@ impl Database {
             return Err(self.failed(std::io::Error::from(kind).into()));
         }
         (header.commits, header.clock) = (header.commits + 1, self.clock.mark());
+        self.had_records = !writes.is_empty();
         write(&open, &writes, header).map_err(|cause| self.failed(cause))?;
         (self.open, self.header) = (Some(open), header);
         Ok(())
@@ -213,5 +217,23 @@ impl ControlError {
         let Self::Database { cause, .. } = self else { return false };
         matches!(&**cause, redb::Error::Io(error)
             if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_commit_that_took_effect_is_fatal_only_if_it_had_records() {
+        for writes in [vec![], vec![(b"key".to_vec(), None)]] {
+            let folder = tempfile::tempdir().unwrap();
+            let mut database = Database::open(&folder.path().join("file"), &mut Planner::new(1)).unwrap();
+            let (before, is_harmless) = (database.header, writes.is_empty());
+            database.commit(writes, before).unwrap();
+            // As if its last sync had failed.
+            (database.open, database.header) = (None, before);
+            assert_eq!(database.save_clock().is_ok(), is_harmless);
+        }
     }
 }

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use rustix::fs::{Access, access};
 
-use super::names::Name;
-use super::{Disk, FileDisk, StoreError};
+use super::disk::allow;
+use super::names::{Name, RESERVE};
+use super::{Disk, FileDisk, StoreError, is_shortage};
 
 pub const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "format";
@@ -130,8 +131,17 @@ impl DataFolder {
         self.read(DIGEST_FILE)
     }
 
+    /// A full disk must not stop the start. The old digest then goes, or it could skip a later import.
     pub fn set_definitions_digest(&self, digest: &str) -> Result<(), StoreError> {
-        self.replace(DIGEST_FILE, &format!("{digest}\n"))
+        match self.replace(DIGEST_FILE, &format!("{digest}\n")) {
+            Err(StoreError::File { path, cause }) if is_shortage(&cause) => {
+                tracing::warn!(%cause, "cannot note the definitions as imported; the next start imports them again");
+                let disk = FileDisk::new(&self.path);
+                let removed = allow(io::ErrorKind::NotFound, disk.remove(DIGEST_FILE));
+                removed.and_then(|()| disk.sync_folder()).map_err(failed(&path))
+            }
+            result => result,
+        }
     }
 
     pub fn disk(&self) -> Arc<dyn Disk> {
@@ -150,9 +160,11 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> StoreError {
 /// Our files are private, so those that we made among another user's would break that user's next start.
 fn check_owner(folder: &Path) -> Result<(), StoreError> {
     let user = rustix::process::geteuid().as_raw();
-    // The folder may be a volume's root, with things in it that are not ours.
+    // Either folder may be a volume's root, with things in it that are not ours.
     let parts = [FORMAT_FILE, TOPOLOGY_FILE, DIGEST_FILE, MESSAGES_FOLDER].map(|name| folder.join(name));
     let messages = fs::read_dir(folder.join(MESSAGES_FOLDER)).into_iter().flatten().flatten();
+    let is_ours = |name: &str| name == RESERVE || Name::parse(name).is_some();
+    let messages = messages.filter(|entry| is_ours(&entry.file_name().to_string_lossy()));
     for path in [folder.to_owned()].into_iter().chain(parts).chain(messages.map(|entry| entry.path())) {
         let Ok(owner) = fs::metadata(&path).map(|found| found.uid()) else { continue };
         // A container's volume is root's, and Kubernetes' fsGroup opens all that is in it to the broker's group.
@@ -177,6 +189,16 @@ mod tests {
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;
+
+    #[test]
+    fn a_digest_that_finds_no_room_leaves_none() {
+        let parent = tempfile::tempdir().unwrap();
+        let folder = DataFolder::open(parent.path()).unwrap();
+        folder.set_definitions_digest("old").unwrap();
+        std::os::unix::fs::symlink("/dev/full", parent.path().join(format!("{DIGEST_FILE}.new"))).unwrap();
+        folder.set_definitions_digest("new").unwrap();
+        assert_eq!(folder.definitions_digest().unwrap(), "");
+    }
 
     #[test]
     fn a_new_folder_is_private_and_has_one_user_at_a_time() {

@@ -162,8 +162,10 @@ pub fn open(
     Ok(recovered.collect())
 }
 
-/// Makes sure that the next start finds the same last group as this one did.
+/// Makes sure that the next start finds the same last group and spares as this one did.
 fn make_tail_firm(disk: &dyn Disk, replay: &Replay) -> io::Result<()> {
+    // A kill may have come before its sync. Emptied by a power cut, it would pass for damage.
+    replay.tail.spare.back().map_or(Ok(()), |spare| disk.sync(&spare.name))?;
     let place = replay.torn.unwrap_or(replay.tail.last_place);
     let Some(file) = replay.tail.used.iter().find(|file| file.number == place.file) else { return Ok(()) };
     let bytes = if replay.torn.is_some() {

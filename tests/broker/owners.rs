@@ -52,7 +52,9 @@ fn another_users_folder_is_refused_untouched_and_root_may_still_check_it() {
 fn a_volume_of_roots_serves_the_user_whom_it_is_open_to() {
     for opening in ["chmod 777 data", "chgrp 2000 data; chmod 2770 data"] {
         let Some(launch) = prepare(&format!("mkdir -m 700 data/lost+found; {opening}")) else { return };
-        let mut launch = serve_as(SERVICE, serve_as(SERVICE, launch));
+        let launch = serve_as(SERVICE, launch);
+        shell(&launch, "mkdir -m 700 data/messages/lost+found");
+        let mut launch = serve_as(SERVICE, launch);
         for user in [ROOT, OTHER] {
             assert_refused(user, &mut launch, r#""data/format" belongs to user 5672"#);
         }

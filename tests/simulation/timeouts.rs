@@ -189,3 +189,19 @@ fn a_blocked_connection_gets_a_heartbeat_every_three_seconds() {
         assert_hears(world, &client.pipe, 3_000, "heartbeat");
     }
 }
+
+#[test]
+fn so_does_one_whose_first_publish_waits_for_the_disk() {
+    let world = &mut world();
+    Client::connect(world).declare(world, "work", &[]);
+    world.disk_stalled = true;
+    let persistent = Properties { delivery_mode: Some(2), ..Properties::default() };
+    for _ in 0..20 {
+        Client::connect(world).publish("", "work", persistent, &[0; 300_000]);
+        world.settle();
+    }
+    let mut client = Client::connect(world);
+    client.publish("", "work", persistent, b"");
+    world.settle();
+    assert_hears(world, &client.pipe, 3_000, "heartbeat");
+}

@@ -1,9 +1,11 @@
 //! Damage is found, reported and kept aside, and the rest is served.
 
+use std::sync::Arc;
+
 use super::rig::Rig;
 use super::{body, message};
 use crate::store::names::Name;
-use crate::store::{Disk, Faults, Options, Report, Tally, check};
+use crate::store::{Disk, Faults, MemoryDisk, Options, Report, Tally, check};
 
 const LENGTH: usize = 200;
 
@@ -174,6 +176,28 @@ fn the_loss_of_any_journal_file_in_use_is_noticed_after_a_crash_too() {
             let lane = rig.restart()[0];
             assert!(rig.take_all(lane).starts_with(&all_but(count - 8, &[])));
         }
+    }
+}
+
+#[test]
+fn a_spare_that_a_kill_left_unsynced_is_no_damage_after_a_later_power_cut() {
+    for seed in 0..20 {
+        let mut rig = Rig::open(Arc::new(MemoryDisk::new(seed)), Options::small());
+        let lane = rig.lane(7);
+        rig.append(lane, 1, LENGTH, true);
+        let spare = |number| format!("1-0-{number}-");
+        let has =
+            |rig: &Rig, number| rig.files(".journal").iter().any(|name| name.starts_with(&spare(number)));
+        assert!(has(&rig, 3) && !has(&rig, 4));
+        let name = spare(4) + "9.journal";
+        rig.disk.create(&name).and_then(|()| rig.disk.write(&name, 0, &[0; 32 << 10])).unwrap();
+        let mut rig = Rig::open(rig.disk, Options::small());
+        let lane = rig.store.take_recovered()[0].1;
+        while !has(&rig, 5) {
+            rig.append(lane, 1, LENGTH, true);
+        }
+        rig.disk.crash();
+        assert!(report(&rig).damage.is_empty() && rig.disk.length(&name).unwrap() > 0, "seed {seed}");
     }
 }
 
