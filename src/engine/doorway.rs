@@ -2,6 +2,7 @@
 //!
 //! A consumer under a channel-wide prefetch must ask its channel before it takes a message. For that round
 //! trip the queue only seems full, so publishes line up here, and so do the requests that came after them.
+//! The same holds after a start, until the queue has put its messages back into their retry pauses.
 
 use std::cell::Cell;
 use std::collections::VecDeque;

@@ -63,8 +63,8 @@ impl Engine {
         }
         // Every queue is dirty until its first work, so no wake-up is lost here.
         while self.shared.store.next_woken().is_some() {}
-        let store = &mut self.shared.store;
-        self.loading.retain(|id| self.queues.get_mut(id).is_some_and(|hosted| !hosted.queue.load(store)));
+        let shared = &mut self.shared;
+        self.loading.retain(|id| self.queues.get_mut(id).is_some_and(|hosted| !hosted.queue.load(shared)));
         if !self.loading.is_empty() {
             return false;
         }

@@ -1,13 +1,15 @@
 //! The ids of the messages that a queue would drop if they were published again.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::side_lane::{Place, Receipt, SideLane};
+use super::{ChannelId, Context, Queue};
 use crate::amqp::{Properties, Value};
-use crate::message::{Message, QueueId, Span};
+use crate::message::{ConnectionId, Message, QueueId, Span};
 use crate::routing::with_comparable;
 use crate::store::{Lane, Store};
 use crate::topology::Deduplication;
@@ -23,34 +25,37 @@ const EXPIRIES_PER_CALL: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Id([u8; 16]);
 
-/// The earlier message with the same id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Twin {
-    pub durable: bool,
-}
-
 #[derive(Clone, Copy, Debug)]
 struct Memory {
     receipt: Receipt,
     place: Place,
+    /// When it came. That is not stored, so after a restart it may be too late.
+    since_ms: u64,
     expires_ms: u64,
+}
+
+impl Memory {
+    /// The TTL may have been lowered since it came.
+    fn end_ms(&self, settings: &Deduplication) -> u64 {
+        settings.ttl_ms.map_or(self.expires_ms, |ttl| self.expires_ms.min(self.since_ms.saturating_add(ttl)))
+    }
 }
 
 #[derive(Debug, Default)]
 struct Memories {
     by_id: HashMap<Id, Memory>,
-    /// With their expiry, by the position of the record.
-    by_age: BTreeMap<u64, (Id, u64)>,
-    /// Only those that end with their message.
-    by_message: BTreeMap<Place, Id>,
+    /// By the position of the record.
+    by_age: BTreeMap<u64, Id>,
+    /// Only those that end with their message, each with the connection to which that is delivered.
+    by_message: BTreeMap<Place, (Id, Option<ConnectionId>)>,
 }
 
 impl Memories {
     fn insert(&mut self, id: Id, memory: Memory) {
         self.by_id.insert(id, memory);
-        self.by_age.insert(memory.receipt.position, (id, memory.expires_ms));
+        self.by_age.insert(memory.receipt.position, id);
         if memory.expires_ms == WHILE_QUEUED {
-            self.by_message.insert(memory.place, id);
+            self.by_message.insert(memory.place, (id, None));
         }
     }
 
@@ -63,8 +68,9 @@ impl Memories {
         Some(memory.receipt)
     }
 
-    fn oldest(&self) -> Option<(Id, u64)> {
-        self.by_age.values().next().copied()
+    fn oldest(&self) -> Option<(Id, &Memory)> {
+        let id = self.by_age.values().next()?;
+        Some((*id, self.by_id.get(id)?))
     }
 }
 
@@ -98,15 +104,34 @@ impl Deduplicator {
     }
 
     /// While this is false, the store will wake the lane.
-    pub fn load(&mut self, store: &mut Store) -> bool {
-        self.records.load(store, |receipt, place, id, expires_ms| {
-            self.memories.insert(Id(id), Memory { receipt, place, expires_ms });
-        })
+    pub fn load(&mut self, now_ms: u64, settings: &Deduplication, store: &mut Store) -> bool {
+        let mut replaced = Vec::new();
+        let is_loaded = self.records.load(store, |receipt, place, id, expires_ms| {
+            let since_ms = expires_ms.saturating_sub(settings.ttl_ms.unwrap_or(0)).min(now_ms);
+            // Damage to a journal can bring back an earlier record of the same id.
+            replaced.extend(self.memories.remove(Id(id)));
+            self.memories.insert(Id(id), Memory { receipt, place, since_ms, expires_ms });
+        });
+        replaced.into_iter().for_each(|receipt| self.records.settle(receipt, store));
+        is_loaded
     }
 
-    pub fn contains(&self, id: Id, now_ms: u64) -> Option<Twin> {
-        let memory = self.memories.by_id.get(&id)?;
-        (now_ms < memory.expires_ms).then_some(Twin { durable: memory.receipt.durable })
+    /// After damage to a journal, a new message may get the position of one that was lost.
+    pub fn forget_lost(&mut self, is_live: impl Fn(Place, &Store) -> bool, store: &mut Store) {
+        let lost = self.memories.by_message.iter().filter(|&(&place, _)| !is_live(place, store));
+        for id in Vec::from_iter(lost.map(|(_, &(id, _))| id)) {
+            self.forget(id, store);
+        }
+    }
+
+    fn recall(&self, id: Id, now_ms: u64, settings: &Deduplication) -> Option<&Memory> {
+        self.memories.by_id.get(&id).filter(|memory| now_ms < memory.end_ms(settings))
+    }
+
+    /// These messages are delivered to a connection, or no longer.
+    pub fn set_holder(&mut self, lane: u8, positions: Range<u64>, holder: Option<ConnectionId>) {
+        let held = self.memories.by_message.range_mut((lane, positions.start)..(lane, positions.end));
+        held.for_each(|(_, entry)| entry.1 = holder);
     }
 
     /// Call it in the turn that appends the message, so that both survive a crash or neither does.
@@ -122,25 +147,21 @@ impl Deduplicator {
         store: &mut Store,
     ) {
         self.forget(id, store);
-        self.expire(now_ms, store);
         let place = (lane, position);
         let expires_ms =
             settings.ttl_ms.map_or(WHILE_QUEUED, |ttl| now_ms.saturating_add(ttl).min(u64::MAX - 1));
         let receipt = self.records.append(place, id.0, expires_ms, durable, store);
-        self.memories.insert(id, Memory { receipt, place, expires_ms });
-        while self.memories.by_id.len() > settings.size as usize
-            && let Some((oldest, _)) = self.memories.oldest()
-        {
-            self.forget(oldest, store);
-        }
+        self.memories.insert(id, Memory { receipt, place, since_ms: now_ms, expires_ms });
+        self.expire(now_ms, settings, store);
     }
 
-    /// Frees ids whose time is over, and tells when to call again. Only an idle queue needs to.
-    pub fn expire(&mut self, now_ms: u64, store: &mut Store) -> Option<u64> {
+    /// Frees ids whose time is over or that are too many, and tells when to call again.
+    pub fn expire(&mut self, now_ms: u64, settings: &Deduplication, store: &mut Store) -> Option<u64> {
         for _ in 0..EXPIRIES_PER_CALL {
-            let (oldest, expires_ms) = self.memories.oldest()?;
-            if now_ms < expires_ms {
-                return (expires_ms != WHILE_QUEUED).then_some(expires_ms);
+            let (oldest, memory) = self.memories.oldest()?;
+            let end_ms = memory.end_ms(settings);
+            if now_ms < end_ms && self.memories.by_id.len() <= settings.size as usize {
+                return (end_ms != WHILE_QUEUED).then_some(end_ms);
             }
             self.forget(oldest, store);
         }
@@ -160,7 +181,7 @@ impl Deduplicator {
     }
 
     fn forget_messages(&mut self, lane: u8, first: u64, end: u64, store: &mut Store) {
-        while let Some((_, &id)) = self.memories.by_message.range((lane, first)..(lane, end)).next() {
+        while let Some((_, &(id, _))) = self.memories.by_message.range((lane, first)..(lane, end)).next() {
             self.forget(id, store);
         }
     }
@@ -169,6 +190,26 @@ impl Deduplicator {
         if let Some(receipt) = self.memories.remove(id) {
             self.records.settle(receipt, store);
         }
+    }
+}
+
+impl Queue {
+    /// If an earlier message stands in for this publish: whether that one is durable.
+    pub(super) fn find_twin(&self, id: Id, publisher: ChannelId, context: &Context) -> Option<bool> {
+        let (ids, settings) = (self.deduplicator.as_ref()?, self.definition.settings.deduplication.as_ref()?);
+        let memory = ids.recall(id, context.now.clock_ms, settings)?;
+        let (lane, position) = memory.place;
+        // One that is lost or leaving cannot, and one that the publisher holds is about to be settled.
+        let is_staying = || {
+            let holder = ids.memories.by_message.get(&memory.place).and_then(|&(_, holder)| holder);
+            self.backlog.is_live(lane, position, &context.store)
+                && holder.map_or_else(
+                    || self.is_waiting(lane, position, context),
+                    |holder| holder != publisher.connection,
+                )
+        };
+        let is_timed = memory.expires_ms != WHILE_QUEUED && settings.ttl_ms.is_some();
+        (is_timed || is_staying()).then_some(memory.receipt.durable)
     }
 }
 
@@ -188,8 +229,8 @@ mod tests {
         Deduplicator::id_of(&Message::new(&View { properties: &properties, ..View::default() }))
     }
 
-    fn remembered(ids: &Deduplicator, now_ms: u64) -> Vec<u8> {
-        (0..10).filter(|&number| ids.contains(Id([number; 16]), now_ms).is_some()).collect()
+    fn remembered(ids: &Deduplicator, now_ms: u64, settings: &Deduplication) -> Vec<u8> {
+        (0..10).filter(|&number| ids.recall(Id([number; 16]), now_ms, settings).is_some()).collect()
     }
 
     #[test]
@@ -209,7 +250,7 @@ mod tests {
         ids.message_left(0, Span::one(3, 0, true), store);
         ids.message_left(1, Span::one(4, 0, true), store);
         ids.purged(0, 6, store);
-        assert_eq!(remembered(&ids, 1 << 50), [2, 4, 5]);
+        assert_eq!(remembered(&ids, 1 << 50, &settings), [2, 4, 5]);
     }
 
     #[test]
@@ -222,16 +263,16 @@ mod tests {
             ids.remember(Id([number; 16]), 0, at, number != 2, at, &settings, &mut bench.store);
         }
         ids.purged(0, 0, &mut bench.store);
-        assert_eq!(ids.contains(Id([2; 16]), 50), Some(Twin { durable: false }));
+        assert!(!ids.recall(Id([2; 16]), 50, &settings).unwrap().receipt.durable);
 
         bench.flush();
         let [(_, lane)] = bench.crash()[..] else { panic!("one lane") };
         let mut ids = Deduplicator::recover(QUEUE, lane);
-        while !ids.load(&mut bench.store) {
+        while !ids.load(50, &settings, &mut bench.store) {
             bench.turn();
         }
-        assert_eq!((remembered(&ids, 99), remembered(&ids, 101)), (vec![0, 1, 3], vec![3]));
-        assert_eq!(ids.expire(101, &mut bench.store), Some(103));
+        assert_eq!([99, 101].map(|now_ms| remembered(&ids, now_ms, &settings)), [vec![0, 1, 3], vec![3]]);
+        assert_eq!(ids.expire(101, &settings, &mut bench.store), Some(103));
         assert_eq!(bench.store.ahead(lane).count, 1);
     }
 

@@ -19,6 +19,8 @@ use crate::store::{Entry, Read, Store, Tally};
 
 const MAX_MOVES: usize = 4096;
 const MAX_MOVE_BYTES: usize = 4 << 20;
+/// With this many runs of dead letters waiting, those over a limit or TTL stay in the backlog, which costs no memory.
+const MAX_DYING: usize = 8192;
 /// How many scattered dead letters are read from disk at once, if they fit the store's cache.
 const READ_AHEAD: usize = 64;
 
@@ -123,6 +125,11 @@ impl Queue {
             && self.departures.as_ref().is_none_or(|departures| departures.has_room(&context.store))
     }
 
+    #[inline]
+    pub(super) fn has_room_to_die(&self) -> bool {
+        self.departures.as_ref().is_none_or(|departures| departures.dying.len() < MAX_DYING)
+    }
+
     /// Dead-letters messages that have left the backlog, or drops them if there is nowhere to send them.
     pub(super) fn die(&mut self, lane: u8, span: Span, reason: Reason, context: &mut Context) {
         if self.definition.settings.dead_letter.is_none() {
@@ -148,12 +155,15 @@ impl Queue {
         }
     }
 
-    pub(super) fn depart(&mut self, context: &mut Context) {
+    /// True if it has made room for more to die.
+    pub(super) fn depart(&mut self, context: &mut Context) -> bool {
         if self.departures.is_none() {
-            return;
+            return false;
         }
+        let had_room = self.has_room_to_die();
         self.tend_parked(context);
         while self.has_room_to_depart(context) && self.depart_dying(context) {}
+        !had_room && self.has_room_to_die()
     }
 
     /// False if the oldest dead letter cannot be had just now.

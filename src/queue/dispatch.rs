@@ -4,7 +4,7 @@ use super::backlog::{Handout, Next, Taken, span_of};
 use super::consumers::MAX_UNACKNOWLEDGED;
 use super::death::Reason;
 use super::state::STEPS_PER_TURN;
-use super::{Answer, ConsumerSlot, Context, Delivery, Event, Links, Origin, Post, Queue};
+use super::{Answer, ChannelId, ConsumerSlot, Context, Delivery, Event, Links, Origin, Post, Queue};
 use crate::message::Packer;
 use crate::store::{Lent, Tally};
 use crate::topology::QueueKind;
@@ -150,21 +150,24 @@ impl Queue {
         post: &mut Post,
     ) {
         let consumer = self.consumers.get(slot);
-        let source = consumer.source;
+        let (channel, source) = (consumer.channel, consumer.source);
         links.charge(consumer.link, handout.lent.message.flat_len());
-        let outbox = post.to(Origin::Channel(consumer.channel));
-        let delivery = self.hand_out(handout, &mut outbox.packer);
+        let outbox = post.to(Origin::Channel(channel));
+        let delivery = self.hand_out(handout, channel, &mut outbox.packer);
         outbox.events.push(Event::Deliver { source, delivery });
         self.consumers.served(slot);
     }
 
     #[inline(always)]
-    fn hand_out(&mut self, handout: Handout, packer: &mut Packer) -> Delivery {
+    fn hand_out(&mut self, handout: Handout, to: ChannelId, packer: &mut Packer) -> Delivery {
         let Handout { lane, lent: Lent { position, durable, body_bytes, message, .. }, redelivered, returns } =
             handout;
         self.counters.delivered += 1;
         self.counters.redelivered += u64::from(redelivered);
         self.unacknowledged += Tally { count: 1, body_bytes: body_bytes.into() };
+        if let Some(deduplicator) = &mut self.deduplicator {
+            deduplicator.set_holder(lane, position..position + 1, Some(to.connection));
+        }
         Delivery { message: packer.share(message), position, returns, lane, durable, redelivered }
     }
 
@@ -180,6 +183,7 @@ impl Queue {
                     self.counters.got += 1;
                     let delivery = self.hand_out(
                         self.handout_of(&taken),
+                        channel,
                         &mut context.post.to(Origin::Channel(channel)).packer,
                     );
                     Answer::Got {

@@ -30,8 +30,9 @@ pub(super) struct Deadlines {
     pub due: VecDeque<Due>,
     /// Popped while their messages were out. A crash would put those back, so the entries must stay too.
     lingering: VecDeque<Due>,
-    /// How far the delays have been indexed anew, after damage took their entries.
-    reindexed: Option<u64>,
+    /// The next delay to index anew, after damage took entries.
+    reindexing: Option<u64>,
+    has_reindexed: bool,
     /// The schedule's next entry is due, but something other than time must happen first.
     blocked: bool,
 }
@@ -45,7 +46,8 @@ impl Deadlines {
             rechecks,
             due,
             lingering,
-            reindexed: None,
+            reindexing: None,
+            has_reindexed: false,
             blocked: false,
         })
     }
@@ -158,7 +160,7 @@ impl Queue {
                 self.backlog.note_head(lane, returned, entry.position, deadline);
                 return self.await_head(deadline);
             }
-            if !self.step() {
+            if !self.has_room_to_die() || !self.step() {
                 return;
             }
             if returned {
@@ -181,7 +183,7 @@ impl Queue {
     }
 
     /// Whether a live message at this position is in the queue, and not with a consumer or on its way out.
-    fn is_waiting(&self, lane: u8, position: u64, context: &Context) -> bool {
+    pub(super) fn is_waiting(&self, lane: u8, position: u64, context: &Context) -> bool {
         self.backlog.is_ready(lane, position, &context.store)
             || self.retries.as_ref().is_some_and(|retries| retries.is_paused(lane, position))
     }
@@ -221,40 +223,44 @@ impl Queue {
                 deadlines.schedule.forget_before(number, oldest);
             }
         }
-        let more = deadlines.schedule.work(&mut context.store) || self.has_lost_delays(&deadlines);
+        let more =
+            deadlines.schedule.work(&mut context.store) | self.notice_lost_delays(&mut deadlines, context);
         deadlines.blocked = deadlines.schedule.next_due().is_some_and(|due| due <= context.now.clock_ms);
         self.deadlines = Some(deadlines);
         more
     }
 
-    fn has_lost_delays(&self, deadlines: &Deadlines) -> bool {
-        self.definition.kind == QueueKind::Delay
-            && deadlines.reindexed.is_none()
-            && deadlines.schedule.is_empty()
-            && deadlines.due.is_empty()
-            && self.backlog.ready().count > 0
+    /// Nothing but its entry ever releases a delay, so if any may be lost all get new ones. True if that begins.
+    fn notice_lost_delays(&self, deadlines: &mut Deadlines, context: &mut Context) -> bool {
+        if self.definition.kind != QueueKind::Delay || deadlines.reindexing.is_some() {
+            return false;
+        }
+        // From damage that an earlier run found. It counts once for each start, so that a count of messages
+        // which damage left too high cannot make it spin.
+        let is_short = !deadlines.has_reindexed
+            && deadlines.schedule.is_loaded()
+            && deadlines.schedule.len() + (deadlines.due.len() as u64) < self.backlog.ready().count;
+        let begins = context.store.take_damage(self.id()) || is_short;
+        if begins {
+            (deadlines.reindexing, deadlines.has_reindexed) = (Some(0), true);
+        }
+        begins
     }
 
-    /// Nothing but its entry ever releases a delay. Once all entries are used up, those that are left get new ones.
     fn reindex_delays(&mut self, context: &mut Context) {
         let Some(lane) = self.backlog.lane(0) else { return };
-        self.deadlines();
-        if self.deadlines.as_ref().is_some_and(|deadlines| self.has_lost_delays(deadlines)) {
-            self.deadlines().reindexed = Some(0);
-        }
-        while let Some(from) = self.deadlines().reindexed.filter(|&from| from < u64::MAX)
+        while let Some(from) = self.deadlines().reindexing
             && self.step()
         {
             let entry = match context.store.scan(lane, from) {
                 Read::Ready(entry) => entry,
                 Read::Pending => return,
-                // Once for each start, so that a count which damage left too high cannot make it spin.
-                Read::End => return self.deadlines().reindexed = Some(u64::MAX),
+                Read::End => return self.deadlines().reindexing = None,
             };
             let (view, position) = (entry.message.view(), entry.position);
             let due_ms = own_deadline(QueueKind::Delay, &view, entry.stamp_ms).unwrap_or(0);
             self.schedule_again(Due { due_ms, lane: 0, position }, &entry.message, entry.durable);
-            self.deadlines().reindexed = Some(position + 1);
+            self.deadlines().reindexing = Some(position + 1);
         }
     }
 

@@ -58,12 +58,13 @@ impl Queue {
             if settings.deduplication.is_some() && from_client { Deduplicator::id_of(message) } else { None };
         let may_refuse = settings.overflow != Overflow::DropHead;
 
-        if let Some(twin) = twin_id.and_then(|id| self.deduplicator.as_ref()?.contains(id, context.now.clock_ms))
+        if let (Some(twin_id), Origin::Channel(publisher)) = (twin_id, origin)
+            && let Some(is_twin_durable) = self.find_twin(twin_id, publisher, context)
             // A twin that a crash would lose cannot stand in for a persistent message.
-            && (twin.durable || !durable)
+            && (is_twin_durable || !durable)
         {
             self.count_drop(Loss::Duplicate, 1, context);
-            return Intake { refused: false, durable: twin.durable };
+            return Intake { refused: false, durable: is_twin_durable };
         }
         if may_refuse
             && self.is_full_for(view.body.len(), context)
@@ -115,12 +116,13 @@ impl Queue {
         self.stream.is_some() || !self.is_full_for(message.view().body.len(), context)
     }
 
-    /// Whether it is full for this message unless a channel grants what one of its consumers has asked for.
+    /// Whether it is full for this message unless a channel grants what one of its consumers has asked for,
+    /// or unless messages turn out to be in a pause.
     #[inline]
     pub fn is_undecided_on(&mut self, message: &Message, context: &mut Context) -> bool {
         self.definition.settings.overflow != Overflow::DropHead
             && !self.has_room_for(message, context)
-            && self.consumers.reserved() > 0
+            && (self.consumers.reserved() > 0 || self.is_resuming())
     }
 
     fn is_full_for(&mut self, body_bytes: usize, context: &mut Context) -> bool {
@@ -190,7 +192,11 @@ impl Queue {
         while self.definition.settings.overflow == Overflow::DropHead
             && self.exceeds_limits(self.unreserved())
         {
-            if self.consumers.may_claim_head() || !self.step() {
+            if self.is_resuming()
+                || self.consumers.may_claim_head()
+                || !self.has_room_to_die()
+                || !self.step()
+            {
                 return;
             }
             let Next::Ready(taken) = self.backlog.take(false, &mut context.store) else { return };

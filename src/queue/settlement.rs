@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::backlog::{Taken, span_of};
+use super::backlog::{Next, Taken, span_of};
 use super::death::Reason;
 use super::returns::{Return, ReturnCounts};
 use super::{Context, Queue, Verdict};
@@ -14,11 +14,23 @@ pub(super) struct Retries {
     pub counts: ReturnCounts,
     /// By the end of the pause, then lane and position.
     paused: BTreeMap<(u64, u8, u64), Span>,
+    /// After a restart, by lane: the last position whose pause has yet to be resumed.
+    unresumed: BTreeMap<u8, u64>,
 }
 
 impl Retries {
     pub fn new(counts: ReturnCounts) -> Box<Self> {
-        Box::new(Self { counts, paused: BTreeMap::new() })
+        Box::new(Self { counts, paused: BTreeMap::new(), unresumed: BTreeMap::new() })
+    }
+
+    /// While this is false, the store will wake the lane.
+    pub fn load(&mut self, now_ms: u64, store: &mut Store) -> bool {
+        let is_loaded = self.counts.load(store);
+        if is_loaded && self.unresumed.is_empty() {
+            let pausing = self.counts.iter().filter(|(.., earlier)| earlier.not_before_ms > now_ms);
+            self.unresumed.extend(pausing.map(|(lane, position, _)| (lane, position)));
+        }
+        is_loaded
     }
 
     pub fn paused_count(&self) -> u64 {
@@ -63,6 +75,11 @@ impl Queue {
         self.unacknowledged -= Tally { count, body_bytes: span.body_bytes };
         self.counters.acknowledged += if verdict == Verdict::Ack { count } else { 0 };
         self.counters.delivered_no_ack += if verdict == Verdict::Taken { count } else { 0 };
+        if let Some(deduplicator) = &mut self.deduplicator
+            && !matches!(verdict, Verdict::Ack | Verdict::Taken)
+        {
+            deduplicator.set_holder(lane, span.positions(), None);
+        }
         match verdict {
             // Reading a stream removes nothing.
             _ if self.stream.is_some() => {}
@@ -155,6 +172,46 @@ impl Queue {
             _ => return false,
         }
         true
+    }
+
+    /// Whether some messages that count as ready are really in a pause.
+    #[inline]
+    pub(super) fn is_resuming(&self) -> bool {
+        self.retries.as_ref().is_some_and(|retries| !retries.unresumed.is_empty())
+    }
+
+    /// Takes each lane up to its last paused message, all of which was out before the restart. True when done.
+    #[cold]
+    pub(super) fn resume_pauses(&mut self, context: &mut Context) -> bool {
+        while let Some((&lane, &last)) =
+            self.retries.as_ref().and_then(|retries| retries.unresumed.last_key_value())
+        {
+            let store = &mut context.store;
+            let first = self.backlog.lane(lane).and_then(|lane| store.first_live(lane, store.cursor(lane)));
+            if first.is_none_or(|first| first > last) {
+                self.retries.as_mut().and_then(|retries| retries.unresumed.pop_last());
+                continue;
+            }
+            if !self.step() {
+                return false;
+            }
+            match self.backlog.take_fresh(lane, store) {
+                Next::Ready(taken) if !self.resume_retry(&taken, context) => {
+                    self.put_back(lane, span_of(&taken.entry), taken.redelivered);
+                }
+                Next::Pending => return false,
+                _ => {}
+            }
+        }
+        true
+    }
+
+    /// A paused message is at no lane's head, so only the schedule can make it expire.
+    pub(super) fn recheck_paused(&mut self) {
+        let paused = self.retries.iter().flat_map(|retries| retries.paused.keys());
+        for (_, lane, position) in Vec::from_iter(paused.copied()) {
+            self.recheck(lane, position);
+        }
     }
 
     pub(super) fn end_pauses(&mut self, context: &mut Context) {

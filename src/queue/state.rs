@@ -156,9 +156,26 @@ impl Queue {
     }
 
     /// Reads back return counts and deduplication ids. Until it says true, the queue takes no command.
-    pub fn load(&mut self, store: &mut Store) -> bool {
-        let counts = self.retries.as_mut().is_none_or(|retries| retries.counts.load(store));
-        self.deduplicator.as_mut().is_none_or(|deduplicator| deduplicator.load(store)) && counts
+    pub fn load(&mut self, context: &mut Context) -> bool {
+        let (store, now_ms) = (&mut context.store, context.now.clock_ms);
+        self.end_deduplication_if_unset(store);
+        let has_counts = self.retries.as_mut().is_none_or(|retries| retries.load(now_ms, store));
+        if let (Some(ids), Some(settings)) = (&mut self.deduplicator, &self.definition.settings.deduplication)
+        {
+            if !(ids.load(now_ms, settings, store) && has_counts) {
+                return false;
+            }
+            ids.forget_lost(|(lane, position), store| self.backlog.is_live(lane, position, store), store);
+        }
+        has_counts
+    }
+
+    fn end_deduplication_if_unset(&mut self, store: &mut Store) {
+        if let Some(deduplicator) =
+            self.deduplicator.take_if(|_| self.definition.settings.deduplication.is_none())
+        {
+            deduplicator.remove(store);
+        }
     }
 
     #[inline]
@@ -170,13 +187,14 @@ impl Queue {
         if definition.settings.expires_ms != self.definition.settings.expires_ms {
             self.last_used_ms = context.now.clock_ms;
         }
-        if definition.settings.deduplication.is_none()
-            && let Some(deduplicator) = self.deduplicator.take()
-        {
-            deduplicator.remove(&mut context.store);
-        }
+        let ttl_of = |definition: &QueueDefinition| definition.settings.message_ttl_ms.unwrap_or(u64::MAX);
+        let is_ttl_lower = ttl_of(&definition) < ttl_of(&self.definition);
         self.definition = definition;
+        self.end_deduplication_if_unset(&mut context.store);
         self.backlog.forget_heads();
+        if is_ttl_lower {
+            self.recheck_paused();
+        }
     }
 
     /// Does what is due. True if there is more than one turn should take.
@@ -185,25 +203,35 @@ impl Queue {
         let mut has_more = false;
         match self.definition.kind {
             QueueKind::Classic | QueueKind::Quorum => {
+                // Publishes that wait for the pauses, or for the outcome of a grant, need another turn.
+                has_more = self.is_resuming() && self.resume_pauses(context);
                 self.end_pauses(context);
-                // Publishes that wait for the outcome of a grant need another turn.
-                has_more = self.consumers.reserved() > 0 && self.use_early_grants(context);
+                has_more |= self.consumers.reserved() > 0 && self.use_early_grants(context);
                 self.serve_getters(context);
                 self.dispatch(context);
                 self.expire_heads(context);
                 self.enforce_length(context);
             }
             QueueKind::Stream => {
+                // Readers and retention each get all the steps, so that neither starves the other.
+                let steps = self.steps;
                 self.commit_stream(context);
                 self.dispatch_stream(context);
+                has_more = std::mem::replace(&mut self.steps, steps) == 0;
                 self.enforce_retention(context);
             }
             QueueKind::Delay => {}
         }
-        self.depart(context);
-        has_more |= self.follow_schedule(context) | self.run_errands(context);
-        self.ids_deadline =
-            self.deduplicator.as_mut().and_then(|ids| ids.expire(context.now.clock_ms, &mut context.store));
+        has_more |= self.depart(context);
+        has_more |= self.follow_schedule(context);
+        has_more |= !self.is_resuming() && self.run_errands(context);
+        self.ids_deadline = self.deduplicator.as_mut().and_then(|ids| {
+            ids.expire(
+                context.now.clock_ms,
+                self.definition.settings.deduplication.as_ref()?,
+                &mut context.store,
+            )
+        });
         if self.unused_at().is_some_and(|at| at <= context.now.clock_ms) {
             self.delete_itself(context);
         }

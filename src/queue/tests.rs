@@ -7,7 +7,7 @@ use super::test_store::{QUEUE, TestStore};
 use super::*;
 use crate::message::{ConnectionId, Flags, Message, Now, Span, View};
 use crate::store::{LaneKey, MemoryDisk, Options};
-use crate::topology::{QueueDefinition, QueueSettings, Returned, Topology};
+use crate::topology::{DeadLetter, QueueDefinition, QueueKind, QueueSettings, Returned, Topology};
 
 const CHANNEL: ChannelId =
     ChannelId { connection: ConnectionId { shard: 0, slot: 0, serial: 0 }, number: 1, epoch: 0 };
@@ -240,5 +240,55 @@ fn a_lane_of_no_known_purpose_is_neither_delivered_nor_changed() {
         bench.publish(7, 0, true);
         assert_eq!(Vec::from_iter(bench.run().iter().map(|got| got.number)), [7]);
         assert_eq!(bench.context.store.ahead(lane).count, 1);
+    }
+}
+
+#[test]
+fn dead_letters_that_cannot_leave_yet_stay_in_the_backlog() {
+    const COUNT: u32 = 12_000;
+    for (max_length, message_ttl_ms) in [(Some(0), None), (None, Some(1))] {
+        let dead_letter = Some(DeadLetter::default());
+        let mut bench =
+            Bench::new(0, QueueSettings { max_length, message_ttl_ms, dead_letter, ..Default::default() });
+        // Nothing departs, and neighbours differ in their delivery mode, so that no two merge.
+        bench.context.is_stopping = true;
+        for number in 0..COUNT {
+            bench.publish(number * 200, 0, number % 2 == 0);
+            if number % 100 == 99 {
+                bench.context.now.clock_ms += 2;
+                bench.run();
+            }
+        }
+        let depth = bench.queue.depth();
+        assert_eq!((depth.departing, depth.ready.count), (8192, u64::from(COUNT) - 8192));
+        if message_ttl_ms.is_some() {
+            bench.operate(Operation::Get);
+            assert!(bench.run().is_empty());
+        }
+        bench.context.is_stopping = false;
+        bench.run();
+        assert_eq!(bench.queue.depth(), Depth::default());
+    }
+}
+
+#[test]
+fn a_streams_readers_and_its_retention_each_get_on_in_every_turn() {
+    let mut bench = Bench::new(0, QueueSettings::default());
+    bench.context.store = TestStore::new(0, Options::default()).store;
+    let stream = |max_length_bytes| {
+        let settings = QueueSettings { max_length_bytes, ..Default::default() }.into();
+        Arc::new(QueueDefinition { id: QUEUE, kind: QueueKind::Stream, settings, ..Default::default() })
+    };
+    bench.queue = Queue::new(stream(None), Vec::new(), &mut bench.context);
+    (0..5000).for_each(|number| bench.publish(number * 200, 0, true));
+    bench.queue.work(&mut bench.context);
+    bench.queue.confirmed(0, 5000, true, &mut bench.context);
+    let reading = Some(Reading { start: Start::Offset(0), filter: Vec::new(), match_unfiltered: false });
+    bench.operate(Operation::Consume(Box::new(Subscription { reading, ..Default::default() })));
+    bench.queue.reconfigure(stream(Some(4)), &mut bench.context);
+    for _ in 0..3 {
+        let (delivered, kept) = (bench.queue.counters.delivered, bench.queue.depth().ready.count);
+        assert!(bench.queue.work(&mut bench.context));
+        assert!(bench.queue.counters.delivered > delivered && bench.queue.depth().ready.count < kept);
     }
 }

@@ -32,7 +32,7 @@ mod turn;
 mod types;
 mod window;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 pub use check::{Damage, Report, check};
 pub use disk::{Disk, Faults, FileDisk, MemoryDisk, drop_spare_buffers, is_direct_refused, is_shortage};
@@ -44,7 +44,7 @@ pub use reading::MOST_LOADS;
 pub use recovery::{Recovered, open};
 pub use types::{Entry, Lane, LaneKey, Lent, Read, Tally};
 
-use crate::message::Message;
+use crate::message::{Message, QueueId};
 
 /// One shard's lanes.
 ///
@@ -55,6 +55,8 @@ pub struct Store {
     random: fastrand::Rng,
     lanes: lanes::Lanes,
     recovered: Vec<(LaneKey, Lane)>,
+    /// Queues that may have lost records, and have not asked since.
+    damaged: BTreeSet<QueueId>,
     journal: journal::Journal,
     /// The message of this turn's latest `Fact::Message`.
     last_journaled: Option<Message>,

@@ -12,7 +12,7 @@ use super::lanes::DURABLE;
 use super::segment::{Extent, Found, Pass, Reader, Run};
 use super::shelf::Shelf;
 use super::{Entry, Job, Lane, LaneKey, Read, Store, Tally};
-use crate::message::{Block, Message};
+use crate::message::{Block, Message, QueueId};
 
 /// Also bounds the mappings.
 const MOST_PAGES: usize = 1024;
@@ -124,6 +124,11 @@ impl Store {
     /// A lane for which a read was pending, and should be made again.
     pub fn next_woken(&mut self) -> Option<LaneKey> {
         std::iter::from_fn(|| self.reading.woken.pop_front()).find_map(|lane| Some(self.lanes.get(lane)?.key))
+    }
+
+    /// Whether any of a queue's lanes may have lost records to damage since the last call.
+    pub fn take_damage(&mut self, queue: QueueId) -> bool {
+        self.damaged.remove(&queue)
     }
 
     /// How many messages like these can be asked for at once, without pushing each other out of the cache.
@@ -344,6 +349,7 @@ impl Store {
         let (queue, count) = (key.queue.0, lost.len());
         tracing::error!(queue, lane = key.number, count, file = %name, "damaged messages are lost; the file is set aside");
         self.garbage.set_aside(name);
+        self.damaged.insert(key.queue);
         segment.can_grow = false;
         let was_busy = std::mem::replace(&mut segment.is_busy, true);
         for (kind, position) in lost {

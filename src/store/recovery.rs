@@ -29,6 +29,7 @@ pub struct Recovered {
     /// Lanes of queues that no longer exist.
     dead: Vec<LaneKey>,
     garbage: Vec<Name>,
+    is_damaged: bool,
 }
 
 /// What a folder holds, as read without changing it.
@@ -158,6 +159,7 @@ pub fn open(
         dead: lanes.keys().copied().filter(|key| !is_live(key.queue)).collect(),
         lanes,
         garbage: std::mem::take(&mut garbage),
+        is_damaged,
     });
     Ok(recovered.collect())
 }
@@ -269,7 +271,7 @@ fn flush(disk: &dyn Disk, journal: &mut Journal) -> io::Result<()> {
 impl Store {
     /// On the shard's thread.
     pub fn new(recovered: Recovered) -> Self {
-        let Recovered { options, seed, journal, tail, lanes, dead, garbage } = recovered;
+        let Recovered { options, seed, journal, tail, lanes, dead, garbage, is_damaged } = recovered;
         let mut random = fastrand::Rng::with_seed(seed);
         let journal = Journal::new(journal, tail, &options, random.u64(..));
         let mut store = Self {
@@ -277,6 +279,7 @@ impl Store {
             random,
             lanes: Default::default(),
             recovered: Vec::new(),
+            damaged: lanes.keys().filter(|_| is_damaged).map(|key| key.queue).collect(),
             ticket: journal.synced(),
             journal,
             last_journaled: None,

@@ -1,120 +1,13 @@
 //! Time and failure, feature by feature. Deadlines are exact to the clock's one millisecond.
 
 use leveret::amqp::{Method, Properties, Value};
+use leveret::queue::errand::{Action, Task};
 use leveret::queue::schedule::FIRST_LANE;
-use leveret::store::{Disk, Options};
 
-use crate::client::{Arguments, Client, Delivery, table};
-use crate::world::World;
+use crate::broker::{Broker, NOTHING, TO_DEAD, persistent};
+use crate::client::{Client, table};
 
-const TO_DEAD: [(&str, Value); 2] =
-    [("x-dead-letter-exchange", Value::String(b"")), ("x-dead-letter-routing-key", Value::String(b"dead"))];
-const NOTHING: [&str; 0] = [];
 const YEAR_MS: u64 = 365 * 24 * 3_600_000;
-
-/// Two shards, with the queue "work" on one and "dead", which takes its dead letters, on the other.
-struct Broker {
-    world: World,
-    client: Client,
-}
-
-fn persistent<'a>() -> Properties<'a> {
-    Properties { delivery_mode: Some(2), ..Properties::default() }
-}
-
-fn text(delivery: &Delivery) -> String {
-    String::from_utf8_lossy(&delivery.body).trim_end().to_owned()
-}
-
-impl Broker {
-    fn new(work: Arguments) -> Self {
-        Self::with_dead(work, &[])
-    }
-
-    fn with_dead(work: Arguments, dead: Arguments) -> Self {
-        let mut world = World::new(0, 2, Options::small());
-        let mut client = Client::confirming(&mut world);
-        client.declare(&mut world, "work", &[work, &TO_DEAD].concat());
-        client.declare(&mut world, "dead", dead);
-        client.declare_exchange(
-            &mut world,
-            "delayed",
-            "x-delayed-message",
-            &[("x-delayed-type", "direct".into())],
-        );
-        client.bind(&mut world, "work", "delayed", "work");
-        Self { world, client }
-    }
-
-    /// Whether it was accepted.
-    fn publish(&mut self, exchange: &str, key: &str, properties: Properties, body: &str) -> bool {
-        self.client.publish(exchange, key, properties, body.as_bytes());
-        self.world.settle();
-        let [(_, accepted)] = self.client.take_confirms()[..] else { panic!("{body} has no confirm") };
-        accepted
-    }
-
-    fn put(&mut self, body: &str) -> bool {
-        self.publish("", "work", persistent(), body)
-    }
-
-    fn put_expiring(&mut self, body: &str, expiration_ms: u64, priority: u8) {
-        let expiration = expiration_ms.to_string();
-        let properties =
-            Properties { expiration: Some(expiration.as_bytes()), priority: Some(priority), ..persistent() };
-        assert!(self.publish("", "work", properties, body));
-    }
-
-    fn put_with_id(&mut self, body: &str, id: &str) {
-        assert!(self.publish(
-            "",
-            "work",
-            Properties { message_id: Some(id.as_bytes()), ..persistent() },
-            body
-        ));
-    }
-
-    /// The message is transient.
-    fn delay(&mut self, body: &str, delay_ms: u64) {
-        let headers = table(&[("x-delay", Value::I64(delay_ms as i64))]);
-        let properties = Properties { headers: Some(headers.as_table()), ..Properties::default() };
-        assert!(self.publish("delayed", "work", properties, body));
-    }
-
-    fn get(&mut self, queue: &str) -> Option<Delivery> {
-        self.world.settle();
-        self.client.get(&mut self.world, queue)
-    }
-
-    fn reject_next(&mut self, requeue: bool) -> Delivery {
-        let delivery = self.get("work").expect("a message to reject");
-        self.client.reject(delivery.tag, requeue);
-        self.world.settle();
-        delivery
-    }
-
-    fn drain(&mut self, queue: &str) -> Vec<String> {
-        let deliveries =
-            std::iter::from_fn(|| self.get(queue).inspect(|delivery| self.client.ack(delivery.tag)));
-        deliveries.map(|delivery| text(&delivery)).collect()
-    }
-
-    /// Nothing comes for that long, and then in the next millisecond just this.
-    #[track_caller]
-    fn assert_arrives(&mut self, queue: &str, after_ms: u64, bodies: &[&str]) {
-        self.world.pass(after_ms);
-        assert_eq!(self.drain(queue), NOTHING, "it is early");
-        self.world.pass(1);
-        assert_eq!(self.drain(queue), bodies);
-    }
-
-    fn crash(&mut self, down_ms: u64) {
-        self.world.kill(true);
-        self.world.jump(down_ms);
-        self.world.start(3).unwrap();
-        self.client = Client::confirming(&mut self.world);
-    }
-}
 
 #[test]
 fn a_queues_ttl_runs_on_through_a_crash() {
@@ -325,16 +218,36 @@ fn delays_are_released_although_their_index_is_damaged() {
     let mut broker = Broker::new(&[]);
     (0..500).for_each(|number| broker.delay(&number.to_string(), 1000 + number * 7 % 500));
     broker.world.kill(true);
-    let mut index = broker.world.disk.list().unwrap();
-    let lane_of = |name: &str| name.split('-').nth(1)?.parse::<u32>().ok();
-    index.retain(|name| name.ends_with(".segment") && lane_of(name) >= Some(FIRST_LANE));
-    assert!(!index.is_empty());
-    for name in &index {
-        broker.world.disk.damage(name, broker.world.disk.length(name).unwrap() as usize / 4);
-    }
+    broker.damage_segments(FIRST_LANE..);
     broker.crash(1000);
     broker.world.pass(500);
     assert_eq!(broker.drain("work").len(), 500);
+}
+
+#[test]
+fn delays_with_a_damaged_index_do_not_wait_for_later_ones() {
+    for in_journal in [false, true] {
+        let mut broker = Broker::new(&[]);
+        let count = if in_journal { 3 } else { 500 };
+        (0..count).for_each(|number| broker.delay(&number.to_string(), 1000 + number * 7 % 500));
+        // Their entries outlive them, so that the schedule does not seem short of any.
+        (0..count).for_each(|_| broker.delay("cancelled", YEAR_MS));
+        let mut cancel = Task::new(Action::Cancel);
+        cancel.filter.message_id = Some("cancelled".into());
+        let report = broker.world.start_errand("delayed", cancel);
+        broker.world.wait_until(|_| report.get().is_some());
+        assert_eq!(report.get().unwrap().count, count);
+        broker.delay("later", YEAR_MS);
+        broker.world.kill(true);
+        if in_journal {
+            broker.damage_journals(&(broker.world.now.clock_ms + 1001).to_le_bytes());
+        } else {
+            broker.damage_segments(FIRST_LANE..);
+        }
+        broker.crash(0);
+        broker.world.pass(1500);
+        assert_eq!(broker.drain("work").len() as u64, count, "in the journal: {in_journal}");
+    }
 }
 
 #[test]
@@ -401,56 +314,42 @@ fn a_nack_and_a_lost_channel_each_count_towards_the_limit() {
     assert_eq!(broker.drain("dead"), ["m"]);
 }
 
-const UNIQUE: (&str, Value) = ("x-message-deduplication", Value::Bool(true));
-
 #[test]
-fn an_id_is_remembered_through_a_crash_while_its_message_is_queued() {
-    let mut broker = Broker::new(&[UNIQUE]);
-    broker.put_with_id("first", "a");
-    broker.crash(0);
-    broker.put_with_id("duplicate", "a");
-    broker.put_with_id("other", "b");
-    assert_eq!(broker.drain("work"), ["first", "other"]);
-    broker.put_with_id("again", "a");
-    assert_eq!(broker.drain("work"), ["again"]);
-}
-
-#[test]
-fn with_a_cache_ttl_an_id_is_remembered_for_that_long_and_only_so_many() {
-    let mut broker =
-        Broker::new(&[UNIQUE, ("x-cache-ttl", Value::I32(1000)), ("x-cache-size", Value::I32(2))]);
-    ["a", "b", "c"].into_iter().for_each(|id| broker.put_with_id(id, id));
-    assert_eq!(broker.drain("work").len(), 3);
-    broker.world.pass(500);
-    broker.crash(499);
-    ["c", "b", "a"].into_iter().for_each(|id| broker.put_with_id(id, id));
-    broker.world.pass(2);
-    broker.put_with_id("c again", "c");
-    assert_eq!(broker.drain("work"), ["a", "c again"]);
-}
-
-#[test]
-fn a_duplicate_is_confirmed_only_once_its_twin_is_durable() {
-    let mut broker = Broker::new(&[UNIQUE]);
-    let mut other = Client::confirming(&mut broker.world);
-    broker.world.disk_stalled = true;
-    for client in [&mut broker.client, &mut other] {
-        client.publish("", "work", Properties { message_id: Some(b"a"), ..persistent() }, b"m");
-        broker.world.pass(500);
-        assert_eq!(client.take_confirms(), []);
+fn a_pause_counts_towards_no_length_limit_after_a_crash() {
+    for overflow in ["drop-head", "reject-publish"] {
+        let mut broker =
+            Broker::new(&[BACKOFF[0], ("x-max-length", Value::I32(2)), ("x-overflow", overflow.into())]);
+        broker.put("held");
+        broker.get("work").unwrap();
+        for number in 0..40 {
+            broker.put(&format!("{number:<2000}"));
+            broker.reject_next(true);
+        }
+        broker.world.pass(50);
+        broker.crash(0);
+        let report = broker.world.start_errand("work", Task::new(Action::Show { truncate: 4 }));
+        broker.world.settle();
+        assert_eq!(report.get().unwrap().shown.len(), 1, "{overflow}");
+        assert!(broker.put("new"), "{overflow}");
+        assert_eq!(broker.drain("work"), ["held", "new"], "{overflow}");
+        let mut consumer = Client::connect(&mut broker.world);
+        consumer.consume(&mut broker.world, "work", 0, true);
+        broker.world.pass(50);
+        assert_eq!(consumer.take_deliveries().len(), 0, "{overflow}");
+        broker.world.pass(1);
+        assert_eq!(consumer.take_deliveries().len() + broker.drain("dead").len(), 40, "{overflow}");
     }
-    broker.world.disk_stalled = false;
-    broker.world.settle();
-    assert_eq!(other.take_confirms(), [(1, true)]);
-    assert_eq!(broker.drain("work"), ["m"]);
 }
 
 #[test]
-fn dead_letters_are_not_checked_for_duplicates() {
-    let mut broker = Broker::with_dead(&[], &[UNIQUE]);
-    for body in ["one", "two"] {
-        broker.put_with_id(body, "a");
-        broker.reject_next(false);
+fn a_new_or_lower_ttl_reaches_a_message_in_its_pause() {
+    let pause = ("x-delayed-retry-min", Value::I32(60_000));
+    for arguments in [&[pause][..], &[pause, ("x-message-ttl", Value::I32(30_000))]] {
+        let mut broker = Broker::new(arguments);
+        broker.put("m");
+        broker.reject_next(true);
+        broker.world.pass(400);
+        broker.set(&[("x-message-ttl", Value::I32(1000))]);
+        broker.assert_arrives("dead", 600, &["m"]);
     }
-    assert_eq!(broker.drain("dead"), ["one", "two"]);
 }

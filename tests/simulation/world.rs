@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use fastrand::Rng;
+use leveret::amqp::FieldTable;
 use leveret::engine::{Engine, Envelope, Notice, Peer, Setup};
 use leveret::message::{ConnectionId, Now, QueueId};
 use leveret::queue::errand::{Report, Task};
@@ -188,6 +189,11 @@ impl World {
     pub fn permit(&mut self, patterns: [&str; 3]) {
         let vhost = self.planner.topology().vhost("/").expect("it is there from the start").id;
         self.planner.put_permission(vhost, "guest", patterns).unwrap();
+        self.commit();
+    }
+
+    pub fn set_arguments(&mut self, queue: &str, changes: &FieldTable) {
+        self.planner.set_queue_arguments(self.queue_id(queue), changes).unwrap();
         self.commit();
     }
 

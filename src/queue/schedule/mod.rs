@@ -116,6 +116,11 @@ impl Schedule {
         self.table.entries.len() as u64 + self.runs.values().map(Run::len).sum::<u64>()
     }
 
+    /// Whether [`Self::len`] counts all that a restart has found.
+    pub fn is_loaded(&self) -> bool {
+        self.parts_loading() == 0
+    }
+
     pub fn is_empty(&self) -> bool {
         self.table.entries.is_empty() && !self.table.is_loading() && self.runs.is_empty()
     }
