@@ -70,6 +70,7 @@ impl Context {
         self.store.drop_caches();
         self.post.shrink();
         self.drafts = Drafts::default();
+        self.routes = Routes::default();
         self.after_relief.shrink_to_fit();
     }
 }

@@ -9,6 +9,8 @@ mod topic;
 
 use std::hash::Hash;
 
+use foldhash::HashSet;
+
 use self::consistent_hash::{ConsistentHash, Subject};
 use self::direct::Direct;
 use self::fanout::Fanout;
@@ -19,6 +21,9 @@ use crate::amqp::{FieldTable, Properties, Refusal, SHORT_STRING_MAX};
 
 /// It also bounds the depth of the topic trie.
 const KEY_BYTES_MAX: usize = SHORT_STRING_MAX;
+
+/// Up to this many keys are routed one by one, which needs no memory of its own.
+const FEW_KEYS: usize = 8;
 
 /// Whatever names a queue or an exchange.
 pub trait Destination: Copy + Eq + Hash {}
@@ -57,21 +62,6 @@ pub fn check_exchange_arguments(kind: ExchangeKind, arguments: &FieldTable) -> R
         ExchangeKind::ConsistentHash => Subject::parse(arguments).map(drop),
         _ => Ok(()),
     }
-}
-
-/// Whether this binding would take the message if it were its exchange's only one.
-pub fn binding_matches(
-    kind: ExchangeKind,
-    binding_key: &str,
-    arguments: &FieldTable,
-    key: &[u8],
-    properties: &Properties,
-) -> bool {
-    let mut router = Router::new(kind, &FieldTable::default());
-    router.bind(binding_key, arguments, (), "");
-    let mut found = Vec::new();
-    router.route(key, properties, &mut found);
-    !found.is_empty()
 }
 
 /// The bindings of one exchange. Neither binding nor unbinding costs more when there are many.
@@ -148,17 +138,35 @@ impl<D: Destination> Router<D> {
         }
     }
 
+    /// As [`Router::route`], for the routing key and then those in `CC` and `BCC`, which only direct and topic
+    /// exchanges follow. What is appended grows with the bindings, and not with the keys.
+    #[inline]
+    pub fn route_all(&self, keys: &[&[u8]], properties: &Properties, found: &mut Vec<D>) {
+        let follows_copies = matches!(self.0, Bindings::Direct(_) | Bindings::Topic(_));
+        if follows_copies && keys.len() > FEW_KEYS {
+            return self.route_many(keys, properties, found);
+        }
+        for key in keys.iter().take(if follows_copies { FEW_KEYS } else { 1 }) {
+            self.route(key, properties, found);
+        }
+    }
+
+    #[cold]
+    fn route_many(&self, keys: &[&[u8]], properties: &Properties, found: &mut Vec<D>) {
+        let mut seen = HashSet::default();
+        let distinct = keys.iter().copied().filter(|&key| seen.insert(key));
+        match &self.0 {
+            Bindings::Topic(topic) => topic.route_many(distinct, found),
+            _ => distinct.for_each(|key| self.route(key, properties, found)),
+        }
+    }
+
     pub fn reads_properties(&self) -> bool {
         match &self.0 {
             Bindings::Headers(_) => true,
             Bindings::ConsistentHash(hash) => hash.reads_properties(),
             _ => false,
         }
-    }
-
-    /// Whether the keys in `CC` and `BCC` route too. Otherwise only the routing key is to be routed.
-    pub fn follows_copies(&self) -> bool {
-        matches!(self.0, Bindings::Direct(_) | Bindings::Topic(_))
     }
 }
 

@@ -205,3 +205,17 @@ fn bad_arguments_and_bindings_are_refused() {
         assert_eq!(outcome.map_err(|refusal| refusal.code), Err(ReplyCode::PreconditionFailed));
     }
 }
+
+#[test]
+fn many_keys_find_a_binding_once() {
+    let names = Vec::from_iter((0..1000).map(|number| (number % 500).to_string()));
+    let keys = Vec::from_iter(names.iter().map(String::as_bytes));
+    for (kind, common) in [(ExchangeKind::Topic, "#"), (ExchangeKind::Direct, "7")] {
+        let (mut router, mut found) = (Router::new(kind, &FieldTable::default()), Vec::new());
+        for (key, destination) in [(common, 1), (common, 2), ("499", 3), ("500", 4)] {
+            router.bind(key, &FieldTable::default(), destination, "");
+        }
+        router.route_all(&keys, &Properties::default(), &mut found);
+        assert_eq!(found, [1, 2, 3]);
+    }
+}

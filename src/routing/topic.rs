@@ -5,7 +5,7 @@
 
 use std::cell::RefCell;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
 use super::Destination;
@@ -125,6 +125,23 @@ impl<D: Destination> Topic<D> {
 
     #[inline]
     pub fn route(&self, key: &[u8], found: &mut Vec<D>) {
+        self.find(key, |destinations| destinations.append_to(found));
+    }
+
+    /// A pattern that several of the keys match counts once.
+    pub fn route_many<'k>(&self, keys: impl Iterator<Item = &'k [u8]>, found: &mut Vec<D>) {
+        let mut seen = HashSet::default();
+        for key in keys {
+            self.find(key, |destinations| {
+                if seen.insert(std::ptr::from_ref(destinations)) {
+                    destinations.append_to(found);
+                }
+            });
+        }
+    }
+
+    #[inline]
+    fn find(&self, key: &[u8], found: impl FnMut(&Destinations<D>)) {
         let rest = (!key.is_empty()).then_some(key);
         Match { nodes: &self.nodes, found, round: None }.walk(&self.nodes[ROOT as usize], rest, false);
     }
@@ -135,21 +152,21 @@ impl<D: Destination> Topic<D> {
     }
 }
 
-struct Match<'a, D> {
+struct Match<'a, D, F> {
     nodes: &'a Slab<Node<D>>,
-    found: &'a mut Vec<D>,
+    found: F,
     /// Begun only when one `#` lies below another.
     round: Option<u64>,
 }
 
-impl<'a, D: Destination> Match<'a, D> {
+impl<'a, D: Destination, F: FnMut(&Destinations<D>)> Match<'a, D, F> {
     /// It recurses no deeper than a binding key has words.
     fn walk(&mut self, mut node: &'a Node<D>, mut rest: Rest, below_hash: bool) {
         loop {
             if node.hash != ROOT && (!below_hash || self.is_first_arrival(node.hash)) {
                 self.skip_words(&self.nodes[node.hash as usize], rest);
             }
-            let Some(text) = rest else { return node.destinations.append_to(self.found) };
+            let Some(text) = rest else { return (self.found)(&node.destinations) };
             if node.star == ROOT && node.words.is_empty() {
                 return;
             }
@@ -169,7 +186,7 @@ impl<'a, D: Destination> Match<'a, D> {
 
     fn skip_words(&mut self, hash: &'a Node<D>, mut rest: Rest) {
         if hash.is_leaf() {
-            return hash.destinations.append_to(self.found);
+            return (self.found)(&hash.destinations);
         }
         while let Some(text) = rest {
             self.walk(hash, rest, true);

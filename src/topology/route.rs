@@ -121,9 +121,7 @@ impl Topology {
             }
         }
         routes.read_properties |= exchange.router.reads_properties();
-        for key in keys.iter().take(if exchange.router.follows_copies() { usize::MAX } else { 1 }) {
-            exchange.router.route(key, properties, &mut routes.found);
-        }
+        exchange.router.route_all(keys, properties, &mut routes.found);
         if routes.found.is_empty()
             && let Some(name) = &exchange.alternate
         {

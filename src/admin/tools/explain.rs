@@ -14,8 +14,9 @@ use crate::message::View;
 use crate::routing::ExchangeKind;
 use crate::topology::{Access, Binding, Destination, Resource, Topology, Visit};
 
-/// Each is tried on each binding that is told.
 const KEYS_MAX: usize = 64;
+/// What a client's frame holds, by default.
+const PROPERTIES_BYTES: usize = 128 * 1024;
 
 pub fn explain(call: &Call, topology: &Topology) -> ApiResult<Reply> {
     let fields = strictly(call.fields()?, &["routing_key", "headers", "properties"])?;
@@ -31,6 +32,9 @@ pub fn explain(call: &Call, topology: &Topology) -> ApiResult<Reply> {
         return Err(ApiError::bad_request("give 'headers' once, beside 'properties' or in them"));
     }
     let encoded = encode_properties(&properties)?;
+    if encoded.len() > PROPERTIES_BYTES {
+        return Err(ApiError::bad_request(format!("properties may take at most {PROPERTIES_BYTES} bytes")));
+    }
     let properties = Properties::decode_trusted(&encoded);
     let keys = View { key: key.as_bytes(), ..View::default() }.routing_keys(&properties);
     if keys.len() > KEYS_MAX {
@@ -39,7 +43,7 @@ pub fn explain(call: &Call, topology: &Topology) -> ApiResult<Reply> {
         )));
     }
 
-    let explanation = topology.explain(exchange, &keys, &properties);
+    let explanation = topology.explain(exchange, &keys, &properties)?;
     let mut queues =
         Vec::from_iter(explanation.queues.iter().filter_map(|&id| Some(&topology.queue_by_id(id)?.name)));
     queues.sort_unstable();
