@@ -7,6 +7,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::State;
 use super::error::{ApiError, ApiResult};
@@ -19,6 +20,12 @@ use crate::topology::{
 
 /// What is percent-encoded in a segment of a path.
 pub const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+// Work that has been handed to another thread outlives a caller who leaves, so it needs a place first.
+static CHANGES: Semaphore = Semaphore::const_new(64);
+static LONG_WORK: Semaphore = Semaphore::const_new(8);
+/// Apart, so that slow expressions hold up only each other.
+static MATCHING: Semaphore = Semaphore::const_new(2);
 
 pub struct Call {
     pub state: Arc<State>,
@@ -136,6 +143,19 @@ impl Call {
         self.vhosts(topology)
     }
 
+    /// Runs `work` on the control thread, all or nothing.
+    pub async fn change<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Planner) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        let place = take_place(&CHANGES).await;
+        let work = move |planner: &mut Planner| {
+            let _place = place;
+            work(planner)
+        };
+        self.state.control.change(work).await
+    }
+
     /// Does what an AMQP client could ask, with the caller's permissions.
     pub fn perform(&self, planner: &mut Planner, request: &Request) -> Outcome {
         planner.topology().authorize(&self.user.name, request)?;
@@ -147,5 +167,48 @@ impl Call {
 pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> ApiResult<T> + Send + 'static,
 ) -> ApiResult<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::unavailable(error.to_string()))?
+    off_thread_among(&LONG_WORK, work).await
+}
+
+/// As [`off_thread`], for work that matches a caller's regular expression.
+pub async fn off_thread_matching<T: Send + 'static>(
+    work: impl FnOnce() -> ApiResult<T> + Send + 'static,
+) -> ApiResult<T> {
+    off_thread_among(&MATCHING, work).await
+}
+
+async fn off_thread_among<T: Send + 'static>(
+    places: &'static Semaphore,
+    work: impl FnOnce() -> ApiResult<T> + Send + 'static,
+) -> ApiResult<T> {
+    let place = take_place(places).await;
+    let done = tokio::task::spawn_blocking(move || {
+        let _place = place;
+        work()
+    });
+    done.await.map_err(|error| ApiError::unavailable(error.to_string()))?
+}
+
+async fn take_place(places: &'static Semaphore) -> SemaphorePermit<'static> {
+    places.acquire().await.expect("it is never closed")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use futures_lite::future::poll_once;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn abandoned_work_keeps_its_place_and_what_waited_never_starts() {
+        static PLACES: Semaphore = Semaphore::const_new(1);
+        let ((release, released), (witness, seen)) = (mpsc::channel::<()>(), mpsc::channel());
+        assert!(poll_once(off_thread_among(&PLACES, move || Ok(released.recv()))).await.is_none());
+        assert!(poll_once(off_thread_among(&PLACES, move || Ok(witness.send(())))).await.is_none());
+        assert!(seen.recv().is_err());
+        drop(release);
+        assert!(off_thread_among(&PLACES, || Ok(())).await.is_ok());
+    }
 }

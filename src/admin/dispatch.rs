@@ -8,7 +8,7 @@ use axum::http::Method;
 use axum::response::{IntoResponse, Response};
 
 use super::body::{BODY_BYTES, read_body, read_upload};
-use super::call::{Call, Reply, off_thread};
+use super::call::{Call, Reply, off_thread, off_thread_matching};
 use super::error::{ApiError, ApiResult};
 use super::listing::{Columns, Listing};
 use super::login::Guard;
@@ -35,7 +35,11 @@ pub async fn answer(route: &Route, mut call: Call, body: Body, path: &str) -> Ap
     }
     match reply {
         Reply::Json(value) => Ok(Json(Columns::of(&call).apply(value)).into_response()),
-        Reply::List(rows) => off_thread(move || Listing::of(&call)?.respond(rows)).await,
+        Reply::List(rows) => {
+            let has_expression = Listing::has_expression(&call);
+            let respond = move || Listing::of(&call)?.respond(rows);
+            if has_expression { off_thread_matching(respond).await } else { off_thread(respond).await }
+        }
         Reply::Status(status) => Ok(status.into_response()),
         Reply::Raw(response) => Ok(response),
     }
@@ -54,10 +58,9 @@ async fn admit(route: &Route, call: &mut Call) -> ApiResult<()> {
 }
 
 async fn run(handler: Handler, call: Arc<Call>) -> ApiResult<Reply> {
-    let control = call.state.control.clone();
     match handler {
-        Handler::Read(read) => read(&call, &*control.topology().await),
-        Handler::Change(change) => control.change(move |planner| change(&call, planner)).await,
+        Handler::Read(read) => read(&call, &*call.state.control.topology().await),
+        Handler::Change(change) => call.clone().change(move |planner| change(&call, planner)).await,
         Handler::Await(start) => start(call).await,
     }
 }

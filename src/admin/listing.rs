@@ -128,18 +128,25 @@ pub struct Listing {
 }
 
 impl Listing {
+    fn filter(call: &Call) -> Option<&str> {
+        call.query("search").or(call.query("name")).filter(|name| !name.is_empty())
+    }
+
+    pub fn has_expression(call: &Call) -> bool {
+        call.flag("use_regex") && Self::filter(call).is_some()
+    }
+
     /// It compiles the filter, so keep it off the runtime's thread.
     pub fn of(call: &Call) -> ApiResult<Self> {
-        let filter =
-            call.query("search").or(call.query("name")).filter(|name| !name.is_empty()).map(|name| {
-                if name.len() > FILTER_BYTES {
-                    return Err(ApiError::bad_request(format!(
-                        "a name filter may be at most {FILTER_BYTES} bytes long"
-                    )));
-                }
-                let expression = if call.flag("use_regex") { name.into() } else { fancy_regex::escape(name) };
-                Ok(Pattern::new(&format!("(?i){expression}"))?)
-            });
+        let filter = Self::filter(call).map(|name| {
+            if name.len() > FILTER_BYTES {
+                return Err(ApiError::bad_request(format!(
+                    "a name filter may be at most {FILTER_BYTES} bytes long"
+                )));
+            }
+            let expression = if call.flag("use_regex") { name.into() } else { fancy_regex::escape(name) };
+            Ok(Pattern::new(&format!("(?i){expression}"))?)
+        });
         let page = call.query("page").map(|number| {
             let size = call.query("page_size");
             match (number.parse(), size.map_or(Ok(DEFAULT_PAGE_SIZE), str::parse)) {

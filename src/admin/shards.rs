@@ -22,8 +22,12 @@ pub struct Client {
 }
 
 impl Client {
-    fn of(connection: &Connection, with_channels: bool) -> Option<Self> {
-        let status = connection.status()?;
+    fn of(
+        connection: &Connection,
+        wanted: impl Fn(&ConnectionStatus) -> bool,
+        with_channels: bool,
+    ) -> Option<Self> {
+        let status = connection.status().filter(wanted)?;
         Some(Self {
             status,
             channels: if with_channels { connection.channel_statuses().collect() } else { Vec::new() },
@@ -76,15 +80,21 @@ impl Shards {
         Ok(answers)
     }
 
-    pub async fn clients(&self, with_channels: bool) -> ApiResult<Vec<Client>> {
+    /// Only the channels of the `wanted` are copied.
+    pub async fn clients(
+        &self,
+        wanted: impl Fn(&ConnectionStatus) -> bool + Clone + Send + 'static,
+        with_channels: bool,
+    ) -> ApiResult<Vec<Client>> {
         let ids = self.ask_all(|engine| engine.connections().map(Connection::id).collect::<Vec<_>>()).await?;
-        self.these_clients(ids.concat(), with_channels).await
+        self.these_clients(ids.concat(), wanted, with_channels).await
     }
 
     /// Those that are still open. A few hundred are asked for at a time, so that traffic goes on.
     pub async fn these_clients(
         &self,
         mut ids: Vec<ConnectionId>,
+        wanted: impl Fn(&ConnectionStatus) -> bool + Clone + Send + 'static,
         with_channels: bool,
     ) -> ApiResult<Vec<Client>> {
         ids.sort_unstable();
@@ -96,9 +106,11 @@ impl Shards {
             .collect();
         let mut clients = Vec::new();
         for part in parts {
-            let shard = part[0].shard;
+            let (shard, wanted) = (part[0].shard, wanted.clone());
             let describe = move |engine: &mut Engine| -> Vec<_> {
-                part.iter().filter_map(|id| Client::of(engine.connection(*id)?, with_channels)).collect()
+                part.iter()
+                    .filter_map(|id| Client::of(engine.connection(*id)?, &wanted, with_channels))
+                    .collect()
             };
             clients.extend(self.ask(shard, describe).await?);
         }

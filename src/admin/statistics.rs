@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use tokio::sync::{Mutex, MutexGuard};
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::error::{ApiError, ApiResult};
 use super::figures::{Counts, FIGURES, LEVELS, Rates, Reading, counts_of, counts_of_rest};
@@ -39,6 +39,8 @@ pub struct Statistics {
     rates: HashMap<Subject, Arc<Rates>>,
     /// When deleted vhosts were last looked for.
     access_version: u64,
+    /// When the last refresh that was completed began.
+    as_of: Option<Instant>,
     /// By shard.
     pub shards: Vec<ShardTotals>,
 }
@@ -139,12 +141,18 @@ pub struct Ledger(Arc<Mutex<Statistics>>);
 
 impl Ledger {
     /// Take this before the topology, never while holding it.
-    pub async fn current(&self, shards: &Shards) -> ApiResult<MutexGuard<'_, Statistics>> {
-        // A shard reports each change once, so a caller that goes away must not take the report with it.
-        let refresh = tokio::spawn(refresh(self.0.clone(), shards.clone()));
-        let done = tokio::time::timeout(PATIENCE, refresh).await.ok().and_then(Result::ok);
-        done.flatten().ok_or_else(|| ApiError::unavailable("a shard does not answer"))?;
-        Ok(self.0.lock().await)
+    pub async fn current(&self, shards: &Shards) -> ApiResult<OwnedMutexGuard<Statistics>> {
+        let arrival = Some(Instant::now());
+        let refreshed = async {
+            let statistics = self.0.clone().lock_owned().await;
+            if statistics.as_of > arrival {
+                return Some(statistics);
+            }
+            // A shard reports each change once, so a caller that goes away must not take the report with it.
+            tokio::spawn(refresh(statistics, shards.clone())).await.ok()?
+        };
+        let statistics = tokio::time::timeout(PATIENCE, refreshed).await.ok().flatten();
+        statistics.ok_or_else(|| ApiError::unavailable("a shard does not answer"))
     }
 
     /// Works out rates, period after period, until one passes in which nothing moves.
@@ -162,8 +170,11 @@ impl Ledger {
     }
 }
 
-async fn refresh(statistics: Arc<Mutex<Statistics>>, shards: Shards) -> Option<()> {
-    let mut statistics = statistics.lock().await;
+async fn refresh(
+    mut statistics: OwnedMutexGuard<Statistics>,
+    shards: Shards,
+) -> Option<OwnedMutexGuard<Statistics>> {
+    let start = Instant::now();
     statistics.shards.resize(shards.count().into(), ShardTotals::default());
     for shard in 0..shards.count() {
         // Queues that change from now on can wait for the next reader.
@@ -179,7 +190,8 @@ async fn refresh(statistics: Arc<Mutex<Statistics>>, shards: Shards) -> Option<(
             statistics.record(shard, report);
         }
     }
-    Some(())
+    statistics.as_of = Some(start);
+    Some(statistics)
 }
 
 #[cfg(test)]

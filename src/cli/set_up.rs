@@ -69,7 +69,7 @@ fn store(control: &mut Control, config: &Config, definitions: Option<Definitions
                 })?;
             notices
                 .iter()
-                .for_each(|notice| tracing::warn!(file = ?path, ?notice, "left out of the definitions"));
+                .for_each(|notice| tracing::warn!(file = ?path, ?notice, "not imported as it stands"));
         }
         Ok(())
     })?;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::administer_users::topic_revocation;
 use super::arguments::{self, RULES};
-use super::decide::{check_count, check_given_name, check_sizes};
+use super::decide::{check_count, check_given_name, check_name, check_sizes};
 use super::{
-    Change, Defaults, ExchangeDefinition, ExchangeId, HashAlgorithm, PasswordHash, Planner, PolicyClass,
-    QueueDefinition, QueueKind, User, VhostDefinition, VhostId, limits,
+    CLUSTER_NAME, Change, Defaults, ExchangeDefinition, ExchangeId, HashAlgorithm, PasswordHash, Planner,
+    PolicyClass, QueueDefinition, QueueKind, User, VhostDefinition, VhostId, limits,
 };
 use crate::amqp::{FieldTable, Refusal, Value};
 use crate::message::QueueId;
@@ -160,6 +160,12 @@ impl Planner {
     /// `json` is the value as JSON text.
     pub fn put_parameter(&mut self, name: &str, json: &str) -> Result<(), Refusal> {
         check_given_name("a parameter's name", name)?;
+        if name == CLUSTER_NAME {
+            // Every client is sent it, before it has logged in.
+            let text: Result<String, _> = serde_json::from_str(json);
+            let text = text.map_err(|_| Refusal::precondition("the cluster's name must be a string"))?;
+            check_name("the cluster's name", &text)?;
+        }
         let parameters = self.topology().parameters();
         if parameters.get(name).is_none_or(|old| &**old != json) {
             let others = parameters.iter().filter(|other| &**other.0 != name).map(|other| other.1.len());

@@ -16,13 +16,15 @@ impl Planner {
                 check_given_name("a policy's name", &policy.name)?;
                 policy.check()?;
                 let vhost = planner.topology().find_vhost(policy.vhost)?;
-                match vhost.policies.get(policy.class, &policy.name) {
-                    Some(old) if **old == policy => continue,
+                let old = vhost.policies.get(policy.class, &policy.name).map(Arc::as_ref);
+                match old {
+                    Some(old) if *old == policy => continue,
                     Some(_) => {}
                     None => {
                         check_count("policies", vhost.policies.all(policy.class).len(), limits::POLICIES)?
                     }
                 }
+                planner.check_room_for_policy(&policy, old)?;
                 let policy = Arc::new(policy);
                 added.entry(policy.vhost).or_default().push(policy.clone());
                 planner.push(Change::PutPolicy(policy));

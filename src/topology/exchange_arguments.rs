@@ -7,7 +7,7 @@ use crate::amqp::{FieldTable, Refusal};
 use crate::routing::{ExchangeKind, check_exchange_arguments};
 
 pub const DELAYED_KIND: &str = "x-delayed-message";
-pub(super) const ALTERNATE: &str = "alternate-exchange";
+pub const ALTERNATE: &str = "alternate-exchange";
 
 pub(super) fn check_kind_exists(kind: &str) -> Result<(), Refusal> {
     if kind == DELAYED_KIND || ExchangeKind::from_name(kind).is_some() {

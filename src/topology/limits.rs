@@ -8,7 +8,11 @@ pub const EXCHANGES: usize = 1_000_000;
 pub const BINDINGS: usize = 5_000_000;
 /// Of one class, in one vhost.
 pub const POLICIES: usize = 10_000;
-/// The encoded arguments of one queue, exchange or binding.
+/// The weights of all policies together.
+pub const TOTAL_POLICY_BYTES: usize = 512 * 1024 * 1024;
+/// What a policy weighs besides its pattern and its definition.
+pub const POLICY_OVERHEAD_BYTES: usize = 512;
+/// The encoded arguments of one queue, exchange or binding, or the definition of a policy.
 pub const ARGUMENT_BYTES: usize = 64 * 1024;
 /// The encoded arguments of all queues, exchanges and bindings together.
 pub const TOTAL_ARGUMENT_BYTES: usize = 512 * 1024 * 1024;

@@ -37,12 +37,12 @@ pub use definition::{
     Binding, Defaults, Destination, ExchangeDefinition, ExchangeId, QueueDefinition, QueueKind,
     VhostDefinition, VhostId,
 };
-pub use exchange_arguments::DELAYED_KIND;
+pub use exchange_arguments::{ALTERNATE, DELAYED_KIND};
 pub use explain::{Explanation, Visit};
 pub use password::{HashAlgorithm, PasswordHash};
 pub use pattern::Pattern;
 pub use planner::Planner;
-pub use policy::{ApplyTo, Policies, Policy, PolicyBook, PolicyClass};
+pub use policy::{ApplyTo, Policies, Policy, PolicyBook, PolicyClass, key_suits};
 pub use request::{
     BindingRequest, Outcome, Reply, Request, exchange_spelt, spell_exchange, strip_line_breaks,
 };
@@ -51,5 +51,5 @@ pub use settings::{
     DeadLetter, Deduplication, DeliveryLimit, Effective, Overflow, QUORUM_DELIVERY_LIMIT, QueueSettings,
     Retry, RetryOn, Returned, Source, effective_arguments,
 };
-pub use state::{Exchange, Topology, Vhost};
+pub use state::{CLUSTER_NAME, Exchange, Topology, Vhost};
 pub use user::{Permission, Role, TopicPermission, User};

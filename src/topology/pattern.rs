@@ -8,6 +8,11 @@ use fancy_regex::{Assertion, Expr, Regex, RegexBuilder};
 use super::limits;
 use crate::amqp::Refusal;
 
+/// Enough for a pattern such as `^orders\.`.
+const FIRST_ROOM: usize = limits::PATTERN_COMPILED_BYTES / 4_usize.pow(6);
+/// What any compiled expression takes.
+const BASE_WEIGHT: usize = 4096;
+
 /// Matches anywhere in a name unless anchored, as in RabbitMQ.
 #[derive(Clone, Debug)]
 pub struct Pattern {
@@ -28,6 +33,7 @@ enum Matcher {
 struct Expression {
     regex: Regex,
     backtracks: bool,
+    weight: usize,
     /// A copy that gives up on a slow match. The library has no other way to count steps.
     impatient: OnceLock<Regex>,
 }
@@ -73,6 +79,14 @@ impl Pattern {
         &self.source
     }
 
+    /// About the bytes of memory that it takes.
+    pub(super) fn weight(&self) -> usize {
+        match &self.matcher {
+            Matcher::Expression(expression) => expression.weight,
+            _ => 0,
+        }
+    }
+
     pub fn matches(&self, name: &str) -> bool {
         self.try_match(name).unwrap_or(false)
     }
@@ -110,12 +124,20 @@ impl Pattern {
 
 fn build(expression: &str, steps: usize) -> Result<Expression, Box<dyn Error>> {
     let (automata, backtracks) = large_automata(&Expr::parse_tree(expression)?.expr)?;
-    let regex = RegexBuilder::new(expression)
-        .backtrack_limit(steps)
-        .max_prog_size(limits::PATTERN_INSTRUCTIONS)
-        .delegate_size_limit(limits::PATTERN_COMPILED_BYTES / automata)
-        .build()?;
-    Ok(Expression { regex, backtracks, impatient: OnceLock::new() })
+    let mut builder = RegexBuilder::new(expression);
+    builder.backtrack_limit(steps).max_prog_size(limits::PATTERN_INSTRUCTIONS);
+    // The library tells a size only by refusing to exceed it.
+    let mut room = FIRST_ROOM;
+    let regex = loop {
+        match builder.delegate_size_limit(room / automata).build() {
+            Err(_) if room < limits::PATTERN_COMPILED_BYTES => room *= 4,
+            built => break built?,
+        }
+    };
+    // Automata run both ways, literals are searched for without them, and what backtracks is held twice.
+    let weight =
+        if backtracks { 4 * room + 1024 * expression.len() } else { 2 * room + 64 * expression.len() };
+    Ok(Expression { regex, backtracks, weight: BASE_WEIGHT + weight, impatient: OnceLock::new() })
 }
 
 /// The library limits each automaton, and not their sum. A plain expression is one. One that backtracks is cut

@@ -10,8 +10,8 @@ use foldhash::HashMap;
 
 use super::decide::Decision;
 use super::{
-    Binding, Change, Destination, ExchangeDefinition, ExchangeId, Outcome, QueueDefinition, QueueKind,
-    QueueSettings, Reply, Request, Step, Topology, VhostId, exchange_arguments, limits,
+    Binding, Change, Destination, ExchangeDefinition, ExchangeId, Outcome, Policy, QueueDefinition,
+    QueueKind, QueueSettings, Reply, Request, Step, Topology, VhostId, exchange_arguments, limits,
 };
 use crate::amqp::{FieldTable, Refusal, ReplyCode};
 use crate::message::{ConnectionId, QueueId};
@@ -24,6 +24,7 @@ pub struct Planner {
     next_id: u64,
     queues_per_shard: Vec<usize>,
     argument_bytes: usize,
+    policy_bytes: usize,
     is_memory_low: bool,
     exclusive_queues: HashMap<ConnectionId, BTreeSet<QueueId>>,
     admitted: HashMap<ConnectionId, (VhostId, Arc<str>)>,
@@ -42,6 +43,7 @@ impl Planner {
             next_id: 1,
             queues_per_shard: vec![0; usize::from(shard_count)],
             argument_bytes: 0,
+            policy_bytes: 0,
             is_memory_low: false,
             exclusive_queues: HashMap::default(),
             admitted: HashMap::default(),
@@ -114,8 +116,7 @@ impl Planner {
             Decision::CreateQueue(_) | Decision::CreateExchange { .. } | Decision::Bind(_)
                 if self.is_memory_low =>
             {
-                let text = "the broker is low on memory, and takes no new queue, exchange or binding";
-                return Err(Refusal::new(ReplyCode::ResourceError, text));
+                return Err(low_on_memory("queue, exchange or binding"));
             }
             Decision::CreateQueue(mut queue) => {
                 self.check_room_for(&queue.arguments)?;
@@ -156,6 +157,7 @@ impl Planner {
     fn apply(&mut self, change: &Change) -> Option<Change> {
         let undo = self.topology.apply_reversibly(change)?;
         self.argument_bytes = self.argument_bytes + argument_bytes(change) - argument_bytes(&undo);
+        self.policy_bytes = self.policy_bytes + policy_bytes(change) - policy_bytes(&undo);
         let shard_count = self.queues_per_shard.len() as u16;
         if let Change::PutQueue(old) = &undo {
             self.queues_per_shard[usize::from(old.id.shard(shard_count))] -= 1;
@@ -177,6 +179,14 @@ impl Planner {
     pub(super) fn check_room_for(&self, arguments: &FieldTable) -> Result<(), Refusal> {
         let total = self.argument_bytes + arguments.as_table().as_bytes().len();
         super::decide::check_count("bytes of arguments", total, limits::TOTAL_ARGUMENT_BYTES)
+    }
+
+    /// What is there can be changed during an alarm too, unless that makes its pattern larger.
+    pub(super) fn check_room_for_policy(&self, new: &Policy, old: Option<&Policy>) -> Result<(), Refusal> {
+        if self.is_memory_low && old.is_none_or(|old| old.pattern.weight() < new.pattern.weight()) {
+            return Err(low_on_memory("policy"));
+        }
+        Policy::check_total_weight(self.policy_bytes + new.weight() - old.map_or(0, Policy::weight))
     }
 
     pub(super) fn new_id(&mut self) -> u64 {
@@ -309,6 +319,10 @@ impl Planner {
     }
 }
 
+fn low_on_memory(what: &str) -> Refusal {
+    Refusal::new(ReplyCode::ResourceError, format!("the broker is low on memory, and takes no new {what}"))
+}
+
 fn generated_name() -> Arc<str> {
     let mut random = [0; 16];
     getrandom::fill(&mut random).expect("the kernel has random numbers");
@@ -320,6 +334,10 @@ fn count_down<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: &K) {
         Some(count) if *count > 1 => *count -= 1,
         _ => _ = counts.remove(key),
     }
+}
+
+fn policy_bytes(change: &Change) -> usize {
+    if let Change::PutPolicy(policy) = change { policy.weight() } else { 0 }
 }
 
 /// The bytes of arguments that a change brings in.

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::arguments::{Merge, Rule, check_retry};
+use super::decide::{check_count, check_sizes};
 use super::exchange_arguments::ALTERNATE;
 use super::{Pattern, QueueKind, VhostId, limits};
 use crate::amqp::{FieldTable, Refusal, Value};
@@ -42,6 +43,11 @@ impl ApplyTo {
     pub fn name(self) -> &'static str {
         Self::NAMES.iter().find(|entry| entry.1 == self).map_or("queues", |entry| entry.0)
     }
+
+    /// `target` is the exchanges, or one type of queue.
+    pub fn covers(self, target: Self) -> bool {
+        self == target || self == Self::All || self == Self::Queues && target != Self::Exchanges
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -68,6 +74,7 @@ impl Policy {
         if self.definition.is_empty() {
             return Err(failed("no policy provided".into()));
         }
+        check_sizes("a policy's name", &self.name, &self.definition)?;
         for (key, value) in self.definition.iter() {
             let key = String::from_utf8_lossy(key);
             self.check_entry(&key, &value).map_err(|reason| failed(format!("'{key}' {reason}")))?;
@@ -77,6 +84,15 @@ impl Policy {
                 .map_err(|(key, why)| failed(format!("'{key}' is invalid: {why}")))?;
         }
         Ok(())
+    }
+
+    /// About the bytes of memory that it takes.
+    pub fn weight(&self) -> usize {
+        self.pattern.weight() + self.definition.as_table().as_bytes().len() + limits::POLICY_OVERHEAD_BYTES
+    }
+
+    pub fn check_total_weight(bytes: usize) -> Result<(), Refusal> {
+        check_count("bytes of policies", bytes, limits::TOTAL_POLICY_BYTES)
     }
 
     fn check_entry(&self, key: &str, value: &Value) -> Result<(), String> {
@@ -105,13 +121,21 @@ impl Policy {
         })
     }
 
-    /// As in RabbitMQ, a policy with a key that a type of queue cannot follow passes such queues by.
-    fn suits(&self, kind: QueueKind) -> bool {
-        let tolerated = |key: &str| matches!(key, "queue-version" | "queue-leader-locator");
-        self.definition.iter().filter_map(|(key, _)| str::from_utf8(key).ok()).all(|key| match key {
-            "target-group-size" => kind == QueueKind::Quorum,
-            _ => tolerated(key) || Rule::for_policy_key(key).is_none_or(|rule| rule.applies_to(kind)),
-        })
+    fn fits_queue(&self, name: &str, kind: QueueKind) -> bool {
+        let mut keys = self.definition.iter().filter_map(|(key, _)| str::from_utf8(key).ok());
+        kind != QueueKind::Delay
+            && self.apply_to.covers(ApplyTo::Only(kind))
+            && self.pattern.matches(name)
+            && keys.all(|key| key_suits(key, kind))
+    }
+}
+
+/// As in RabbitMQ, a policy with a key that a type of queue cannot follow passes such queues by.
+pub fn key_suits(key: &str, kind: QueueKind) -> bool {
+    match key {
+        "target-group-size" => kind == QueueKind::Quorum,
+        "queue-version" | "queue-leader-locator" => true,
+        _ => Rule::for_policy_key(key).is_none_or(|rule| rule.applies_to(kind)),
     }
 }
 
@@ -137,20 +161,24 @@ impl PolicyBook {
     }
 
     pub(super) fn for_queue(&self, name: &str, kind: QueueKind) -> Policies {
-        let covered = [ApplyTo::All, ApplyTo::Queues, ApplyTo::Only(kind)];
-        let [user, operator] = self.0.each_ref().map(|policies| {
-            let mut candidates = policies
-                .iter()
-                .filter(|policy| kind != QueueKind::Delay && covered.contains(&policy.apply_to));
-            candidates.find(|policy| policy.pattern.matches(name) && policy.suits(kind)).cloned()
-        });
+        let [user, operator] = self
+            .0
+            .each_ref()
+            .map(|policies| policies.iter().find(|policy| policy.fits_queue(name, kind)).cloned());
         Policies { user, operator }
     }
 
+    /// The policy that would govern this queue, but for its name coming after that of `winner`.
+    pub fn rival(&self, winner: &Policy, name: &str, kind: QueueKind) -> Option<&Arc<Policy>> {
+        let mut equals = self.all(winner.class).iter().filter(|other| other.priority == winner.priority);
+        equals.find(|other| other.name > winner.name && other.fits_queue(name, kind))
+    }
+
     pub(super) fn for_exchange(&self, name: &str) -> Option<&Arc<Policy>> {
-        self.all(PolicyClass::User).iter().filter(|_| !name.is_empty()).find(|policy| {
-            matches!(policy.apply_to, ApplyTo::All | ApplyTo::Exchanges) && policy.pattern.matches(name)
-        })
+        self.all(PolicyClass::User)
+            .iter()
+            .filter(|_| !name.is_empty())
+            .find(|policy| policy.apply_to.covers(ApplyTo::Exchanges) && policy.pattern.matches(name))
     }
 
     pub(super) fn insert(&mut self, policy: &Arc<Policy>) -> Option<Arc<Policy>> {

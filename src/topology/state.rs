@@ -15,6 +15,9 @@ use crate::amqp::{Refusal, ReplyCode};
 use crate::message::{ConnectionId, QueueId};
 use crate::routing::Router;
 
+/// The global parameter that holds it.
+pub const CLUSTER_NAME: &str = "cluster_name";
+
 type ByName<T> = HashMap<Arc<str>, T>;
 
 #[derive(Clone, Default)]
@@ -277,7 +280,7 @@ impl Topology {
     }
 
     pub fn cluster_name(&self) -> String {
-        let set = self.parameters.get("cluster_name").and_then(|json| serde_json::from_str(json).ok());
+        let set = self.parameters.get(CLUSTER_NAME).and_then(|json| serde_json::from_str(json).ok());
         set.unwrap_or_else(|| self.defaults.cluster_name.clone())
     }
 

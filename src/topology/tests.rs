@@ -442,3 +442,48 @@ fn declares_go_on_once_memory_is_no_longer_low() {
     planner.set_memory_low(false);
     planner.plan(&request).unwrap();
 }
+
+#[test]
+fn policies_are_limited_in_memory_and_stop_growing_in_an_alarm() {
+    let (mut planner, vhost) = start();
+    let (heavy, long) = (Pattern::new(r"\w{60}").unwrap(), "1".repeat(limits::ARGUMENT_BYTES));
+    let light =
+        |name: &str, length| policy(vhost, PolicyClass::User, name, 0, &[("max-length", Value::I64(length))]);
+    let put = |planner: &mut Planner, name: &str| {
+        planner.put_policies(vec![Policy { pattern: heavy.clone(), ..light(name, 1) }])
+    };
+    let wordy = policy(vhost, PolicyClass::User, "p", 0, &[("target-group-size", long.as_str().into())]);
+    assert_refused(planner.put_policies(vec![wordy]), ReplyCode::PreconditionFailed, "at most 65536");
+
+    let refused = (0..200).find_map(|number| put(&mut planner, &number.to_string()).err());
+    assert!(refused.unwrap().text.contains("bytes of policies"));
+    planner.set_memory_low(true);
+    planner.put_policies(vec![light("0", 2)]).unwrap();
+    assert_refused(put(&mut planner, "0"), ReplyCode::ResourceError, "low on memory");
+    assert_refused(planner.put_policies(vec![light("new", 1)]), ReplyCode::ResourceError, "low on memory");
+    planner.set_memory_low(false);
+    put(&mut planner, "0").unwrap();
+}
+
+#[test]
+fn an_explanation_is_limited_in_exchanges_and_in_what_it_tells() {
+    let (mut planner, vhost) = start();
+    let (padding, link) = ("p".repeat(60_000), |planner: &mut Planner, name: &str| {
+        planner.plan(&declare_exchange(vhost, name, "fanout", &[])).unwrap();
+        planner.plan(&Request::Bind(bind(vhost, "amq.fanout", name, true, ""))).unwrap();
+    });
+    (1..1000).for_each(|number| link(&mut planner, &number.to_string()));
+    planner.plan(&declare_queue(vhost, "q", &[])).unwrap();
+    for number in 0..100 {
+        let arguments = table(&[("padding", padding.as_str().into())]);
+        let request = BindingRequest { arguments, ..bind(vhost, "1", "q", false, &number.to_string()) };
+        planner.plan(&Request::Bind(request)).unwrap();
+    }
+    let told = |planner: &Planner| {
+        let first = planner.topology().exchange(vhost, "amq.fanout").unwrap();
+        Ok(planner.topology().explain(first, &[b""], &Properties::default())?.visits[1].matched.len())
+    };
+    assert!(matches!(told(&planner), Ok(60..70)));
+    link(&mut planner, "one more");
+    assert_refused(told(&planner), ReplyCode::PreconditionFailed, "1000 exchanges");
+}

@@ -10,6 +10,7 @@ use leveret::control::{self, Record};
 use serde_json::json;
 
 use crate::support::Broker;
+use crate::support::http::Api;
 use crate::support::wire::{Wire, connect, declaration};
 
 /// Publishes with one more key, in `CC` or `BCC`.
@@ -43,6 +44,16 @@ fn a_peek_neither_shows_nor_finds_blind_copies() {
     assert_eq!(wire.count("q"), 1);
     assert_eq!(broker.cli_json(&["queue", "peek", "q"])[0]["properties"]["headers"], json!({}));
     assert_eq!(broker.cli_json(&["queue", "peek", "q", "--header", "BCC=hidden"]), json!([]));
+}
+
+#[test]
+fn only_an_administrator_names_the_cluster() {
+    let broker = Broker::start(1);
+    broker.api().put("users/maker", json!({ "password": "p", "tags": "policymaker" }));
+    let (api, body) = (Api::new(broker.http(), "maker", "p"), json!({ "value": "mine" }));
+    api.expect(201, "PUT /api/global-parameters/other", &body);
+    api.expect(401, "PUT /api/global-parameters/cluster_name", &body);
+    api.expect(401, "DELETE /api/global-parameters/cluster_name", "");
 }
 
 #[test]

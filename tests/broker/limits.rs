@@ -162,6 +162,13 @@ fn the_http_api() {
         "POST /api/exchanges/%2F/amq.direct/explain",
         |count| json!({ "headers": { "CC": Vec::from_iter((1..count).map(|number| number.to_string())) } }),
     );
+    limit(
+        128 << 10,
+        "POST /api/exchanges/%2F/amq.match/explain",
+        |size| json!({ "headers": { "h": "v".repeat(size - 13) } }),
+    );
+    limit(255, "PUT /api/cluster-name", |size| json!({ "name": "n".repeat(size) }));
+    limit(255, "PUT /api/global-parameters/cluster_name", |size| json!({ "value": "n".repeat(size) }));
     limit(512, policy, |count| json!({ "pattern": "[ab]".repeat(count), "definition": { "max-length": 1 } }));
     limit(
         64 << 10,

@@ -29,12 +29,15 @@ pub struct ChannelRow {
     name: String,
 }
 
+fn name_of(status: &ConnectionStatus) -> String {
+    format!("{} -> {}", status.peer.remote, status.peer.local)
+}
+
 impl ConnectionRow {
     pub fn new(client: Client, topology: &Topology) -> Self {
-        let ConnectionStatus { peer, identity, .. } = &client.status;
         Self {
-            name: format!("{} -> {}", peer.remote, peer.local),
-            vhost: topology.vhost_name(identity.vhost).into(),
+            name: name_of(&client.status),
+            vhost: topology.vhost_name(client.status.identity.vhost).into(),
             client,
         }
     }
@@ -179,28 +182,33 @@ impl Row for ChannelRow {
 
 /// The connections that the path selects. Naming another user's needs `role`; lists just leave them out.
 async fn selected(call: &Call, with_channels: bool, role: Role) -> ApiResult<Vec<ConnectionRow>> {
-    let clients = call.state.shards.clients(with_channels).await?;
-    let topology = call.state.control.topology().await;
-    let vhost = call.optional("vhost").map(|_| call.vhost(&topology)).transpose()?;
+    let (shards, topology) = (&call.state.shards, call.state.control.topology().await);
+    let vhost = call.optional("vhost").map(|_| call.vhost(&topology).map(|vhost| vhost.id)).transpose()?;
+    drop(topology);
     let of_channel =
         call.optional("channel").map(|name| name.rsplit_once(" (").map_or(name, |parts| parts.0));
-    let name = call.optional("connection").or(of_channel);
-    let mut rows: Vec<_> = (clients.into_iter())
-        .filter(|client| vhost.is_none_or(|vhost| vhost.id == client.status.identity.vhost))
-        .filter(|client| call.optional("user").is_none_or(|user| user == &*client.status.identity.user))
-        .map(|client| ConnectionRow::new(client, &topology))
-        .filter(|row| name.is_none_or(|name| name == row.name))
-        .collect();
-    if name.is_some() && rows.is_empty() {
-        return Err(ApiError::missing());
+    let name = call.optional("connection").or(of_channel).map(Arc::<str>::from);
+    let (is_named, forbidden) =
+        (name.is_some(), ApiError::not_authorised("User not authorised to access object"));
+    let only = (!call.user.has_role(role)).then_some(&*call.user.name);
+    if call.optional("user").zip(only).is_some_and(|(user, only)| user != only) {
+        return Err(forbidden);
     }
-    rows.retain(|row| call.user.has_role(role) || row.client.status.identity.user == call.user.name);
-    let is_others =
-        call.optional("user").is_some_and(|user| user != &*call.user.name && !call.user.has_role(role));
-    if is_others || name.is_some() && rows.is_empty() {
-        return Err(ApiError::not_authorised("User not authorised to access object"));
+    let is_chosen = move |status: &ConnectionStatus| {
+        vhost.is_none_or(|vhost| vhost == status.identity.vhost)
+            && name.as_ref().is_none_or(|name| **name == name_of(status))
+    };
+    let (user, fits) = (call.optional("user").or(only).map(Arc::<str>::from), is_chosen.clone());
+    let wanted = move |status: &ConnectionStatus| {
+        user.as_ref().is_none_or(|user| *user == status.identity.user) && fits(status)
+    };
+    let clients = shards.clients(wanted, with_channels).await?;
+    if is_named && clients.is_empty() {
+        let is_others = only.is_some() && !shards.clients(is_chosen, false).await?.is_empty();
+        return Err(if is_others { forbidden } else { ApiError::missing() });
     }
-    Ok(rows)
+    let topology = call.state.control.topology().await;
+    Ok(clients.into_iter().map(|client| ConnectionRow::new(client, &topology)).collect())
 }
 
 async fn selected_channels(call: &Call) -> ApiResult<Vec<ChannelRow>> {
@@ -276,7 +284,7 @@ pub async fn users_of_queue(call: &Call, queue: &QueueDefinition) -> ApiResult<V
     };
     let mut ids = shards.ask(id.shard(shards.count()), consuming).await?;
     ids.extend(queue.owner);
-    let clients = shards.these_clients(ids, true).await?;
+    let clients = shards.these_clients(ids, |_| true, true).await?;
     let topology = call.state.control.topology().await;
     let rows: Vec<_> = clients.into_iter().map(|client| ConnectionRow::new(client, &topology)).collect();
     drop(topology);

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use axum::http::header;
+use axum::response::IntoResponse;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
@@ -14,6 +16,7 @@ use crate::admin::call::{Call, DONE, Reply, off_thread};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::fields::{Fields, key_missing, without_mark};
 use crate::admin::json::{merged, table_to_json, without_nulls};
+use crate::admin::listing::Columns;
 use crate::admin::session::Session;
 use crate::amqp::{Method, Properties, Refusal};
 use crate::message::QueueId;
@@ -196,8 +199,9 @@ pub async fn get(call: Arc<Call>) -> ApiResult<Reply> {
         _ => return Err(ApiError::bad_request("'encoding' must be auto or base64")),
     };
     let mut session = Session::open(&call, queue.id).await?;
-    let (mut messages, mut bytes) = (Vec::new(), 0);
-    while (messages.len() as u64) < count.min(MAX_MESSAGES) && bytes < MAX_BYTES {
+    // Each is written at once, as a tree of JSON takes some thirty times the room of its text.
+    let (columns, mut text, mut messages, mut bytes) = (Columns::of(&call), b"[".to_vec(), 0, 0);
+    while messages < count.min(MAX_MESSAGES) && bytes.max(text.len()) < MAX_BYTES {
         let Some(got) = session.get(&queue.name).await.map_err(quoted)? else { break };
         let mut message = json!({
             "redelivered": got.redelivered,
@@ -208,16 +212,20 @@ pub async fn get(call: Arc<Call>) -> ApiResult<Reply> {
         let (properties, body) = session.content().await?;
         bytes += properties.len() + body.len();
         message["properties"] = properties_to_json(&Properties::decode(&properties).map_err(Refusal::from)?);
-        messages.push(merged(message, payload_to_json(&body, truncate, as_text)));
+        let message = columns.apply(merged(message, payload_to_json(&body, truncate, as_text)));
+        text.extend((messages > 0).then_some(b','));
+        serde_json::to_writer(&mut text, &message).expect("a Vec takes all JSON");
+        messages += 1;
     }
-    match settlement.filter(|_| !messages.is_empty()) {
+    match settlement.filter(|_| messages > 0) {
         Some(settlement) => {
             session.send(settlement, None);
             session.close().await?;
         }
         None => session.hand_back().await,
     }
-    Ok(Reply::Json(messages.into()))
+    text.push(b']');
+    Ok(Reply::Raw(([(header::CONTENT_TYPE, "application/json")], text).into_response()))
 }
 
 pub async fn purge(call: Arc<Call>) -> ApiResult<Reply> {

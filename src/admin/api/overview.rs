@@ -11,8 +11,9 @@ use crate::admin::figures::{Figure, Reading};
 use crate::admin::json::merged;
 use crate::admin::statistics::Statistics;
 use crate::admin::{About, NODE, RABBITMQ_VERSION, VERSION};
+use crate::client::ConnectionStatus;
 use crate::routing::ExchangeKind;
-use crate::topology::{DELAYED_KIND, Planner, Role, Topology};
+use crate::topology::{CLUSTER_NAME, DELAYED_KIND, Planner, Role, Topology};
 
 /// The files that are open, and how many may be.
 pub fn file_descriptors() -> (u64, u64) {
@@ -58,8 +59,9 @@ fn churn(statistics: &Statistics) -> Value {
 /// A monitoring user gets the whole broker's figures, and others those of their vhosts and connections.
 pub async fn overview(call: Arc<Call>) -> ApiResult<Reply> {
     let (state, monitors) = (&call.state, call.user.has_role(Role::Monitoring));
-    let mut own = if monitors { Vec::new() } else { state.shards.clients(false).await? };
-    own.retain(|client| client.status.identity.user == call.user.name);
+    let user = call.user.name.clone();
+    let is_own = move |status: &ConnectionStatus| status.identity.user == user;
+    let own = if monitors { Vec::new() } else { state.shards.clients(is_own, false).await? };
     let statistics = state.ledger.current(&state.shards).await?;
     let topology = state.control.topology().await;
     let vhosts = call.observed_vhosts(&topology)?;
@@ -158,7 +160,7 @@ pub fn cluster_name(_: &Call, topology: &Topology) -> ApiResult<Reply> {
 }
 
 pub fn set_cluster_name(call: &Call, planner: &mut Planner) -> ApiResult<Reply> {
-    planner.put_parameter("cluster_name", &Value::from(call.fields()?.required("name")?).to_string())?;
+    planner.put_parameter(CLUSTER_NAME, &Value::from(call.fields()?.required("name")?).to_string())?;
     DONE
 }
 

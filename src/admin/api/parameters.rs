@@ -6,7 +6,8 @@ use super::{policies, vhosts};
 use crate::admin::call::{Call, DONE, Reply};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::fields::{Fields, key_missing};
-use crate::topology::{Planner, PolicyClass, Topology, Vhost, VhostDetails, VhostId};
+use crate::admin::login::Guard;
+use crate::topology::{CLUSTER_NAME, Planner, PolicyClass, Topology, Vhost, VhostDetails, VhostId};
 
 pub const LIMITS: &str = "vhost-limits";
 pub const OPERATOR_POLICY: &str = "operator_policy";
@@ -80,9 +81,6 @@ pub fn globals(topology: &Topology) -> impl Iterator<Item = Value> {
 }
 
 pub fn store_global(planner: &mut Planner, name: &str, fields: &Fields) -> ApiResult<()> {
-    if name == "cluster_name" {
-        fields.required("value")?;
-    }
     Ok(planner.put_parameter(name, &fields.get("value").ok_or_else(|| key_missing("value"))?.to_string())?)
 }
 
@@ -94,12 +92,19 @@ pub fn get_global(call: &Call, topology: &Topology) -> ApiResult<Reply> {
     Reply::found(globals(topology).find(|parameter| parameter["name"] == call.segment("name")))
 }
 
+/// The cluster's name is guarded here as it is on its own route.
+fn may_change_global(call: &Call) -> ApiResult<()> {
+    if call.segment("name") == CLUSTER_NAME { Guard::Administrator.check(&call.user, None) } else { Ok(()) }
+}
+
 pub fn put_global(call: &Call, planner: &mut Planner) -> ApiResult<Reply> {
+    may_change_global(call)?;
     let existed = planner.topology().parameters().contains_key(call.segment("name"));
     store_global(planner, call.segment("name"), &call.fields()?)?;
     Reply::stored(existed)
 }
 
 pub fn delete_global(call: &Call, planner: &mut Planner) -> ApiResult<Reply> {
+    may_change_global(call)?;
     Reply::deleted(planner.delete_parameter(call.segment("name")))
 }

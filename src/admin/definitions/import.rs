@@ -1,9 +1,12 @@
 //! Reads definitions into the planner. It adds and updates, and never deletes.
 
+use std::sync::Arc;
+
 use axum::http::StatusCode;
 use foldhash::HashSet;
 use serde_json::Value;
 
+use super::reach::{self, Imported, Product};
 use crate::admin::api::{bindings, exchanges, parameters, permissions, policies, queues, users, vhosts};
 use crate::admin::error::{ApiError, ApiResult};
 use crate::admin::fields::Fields;
@@ -30,15 +33,27 @@ struct Import<'a> {
     planner: &'a mut Planner,
     options: &'a ImportOptions,
     notices: Vec<String>,
-    policies: Vec<Policy>,
+    product: Product,
+    policies: Vec<Imported>,
+    policy_bytes: usize,
+    /// The pairs of policies whose tie has had its notice.
+    ties: HashSet<(VhostId, [Arc<str>; 2])>,
     /// Bindings to what was left out are left out too. The flag tells an exchange from a queue.
     skipped: HashSet<(VhostId, bool, String)>,
 }
 
 pub fn import(planner: &mut Planner, document: Fields, options: &ImportOptions) -> ApiResult<Vec<String>> {
     let keep = planner.pending().len();
-    let mut import =
-        Import { planner, options, notices: Vec::new(), policies: Vec::new(), skipped: HashSet::default() };
+    let mut import = Import {
+        planner,
+        options,
+        notices: Vec::new(),
+        product: Product::of(&document),
+        policies: Vec::new(),
+        policy_bytes: 0,
+        ties: HashSet::default(),
+        skipped: HashSet::default(),
+    };
     let result = import.read(document).map(|()| import.notices);
     if result.is_err() || options.dry_run {
         planner.roll_back(keep);
@@ -62,7 +77,9 @@ impl<'a> Import<'a> {
         }
         section(self, "parameters", Self::parameter)?;
         section(self, "policies", Self::user_policy)?;
-        self.planner.put_policies(std::mem::take(&mut self.policies))?;
+        let (policies, notices) = reach::keep(std::mem::take(&mut self.policies), self.product);
+        notices.into_iter().for_each(|notice| self.notice(notice));
+        self.planner.put_policies(policies)?;
         section(self, "queues", Self::queue)?;
         section(self, "exchanges", Self::exchange)?;
         section(self, "bindings", Self::binding)
@@ -176,7 +193,11 @@ impl<'a> Import<'a> {
 
     fn policy(&mut self, vhost: VhostId, class: PolicyClass, name: &str, fields: &Fields) -> ApiResult<()> {
         let mut policy = policies::read(vhost, class, name, fields)?;
-        for key in fields.object("definition")?.0.keys() {
+        let keys = Vec::from_iter(fields.object("definition")?.0.keys().cloned());
+        // The planner would notice only once all their patterns had been compiled.
+        self.policy_bytes += policy.weight();
+        Policy::check_total_weight(self.policy_bytes)?;
+        for key in &keys {
             if key.starts_with("ha-") {
                 self.notice(format!("skipped {key:?} in policy {name:?}: queues are not mirrored"));
             } else if key.starts_with("federation-") {
@@ -186,12 +207,10 @@ impl<'a> Import<'a> {
             }
             policy.definition.remove(key);
         }
-        if policy.definition.is_empty() {
-            self.notice(format!("skipped policy {name:?}: it sets nothing that applies here"));
-            return Ok(());
+        if !policy.definition.is_empty() {
+            policy.check()?;
         }
-        policy.check()?;
-        self.policies.push(policy);
+        self.policies.push(Imported { policy, keys });
         Ok(())
     }
 
@@ -203,7 +222,31 @@ impl<'a> Import<'a> {
             return Ok(());
         }
         let exists = self.planner.topology().queue(vhost, name).is_some();
-        self.declare(&queues::declaration(vhost, name, fields)?, exists)
+        self.declare(&queues::declaration(vhost, name, fields)?, exists)?;
+        if self.product != Product::Leveret {
+            self.note_ties(vhost, name);
+        }
+        Ok(())
+    }
+
+    /// RabbitMQ does not say which of two policies of one priority wins.
+    fn note_ties(&mut self, vhost: VhostId, name: &str) {
+        let topology = self.planner.topology();
+        let (Some(home), Some(queue)) = (topology.vhost_by_id(vhost), topology.queue(vhost, name)) else {
+            return;
+        };
+        let held = [&queue.policies.user, &queue.policies.operator].into_iter().flatten();
+        let ties = Vec::from_iter(held.filter_map(|policy| {
+            Some([policy, home.policies.rival(policy, name, queue.kind)?].map(|policy| policy.name.clone()))
+        }));
+        for [winner, loser] in ties {
+            if self.ties.insert((vhost, [winner.clone(), loser.clone()])) {
+                self.notice(format!(
+                    "policies {winner:?} and {loser:?} tie on queues such as {name:?}: {winner:?} wins here, and \
+                     may not have in RabbitMQ"
+                ));
+            }
+        }
     }
 
     fn exchange(&mut self, fields: &Fields) -> ApiResult<()> {

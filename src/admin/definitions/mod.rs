@@ -2,6 +2,7 @@
 
 mod export;
 mod import;
+mod reach;
 #[cfg(test)]
 mod tests;
 
@@ -34,7 +35,7 @@ const SECTIONS: [&str; 10] = [
     "bindings",
 ];
 
-/// Imports a file, all or nothing. Returns notices of what was left out.
+/// Imports a file, all or nothing. Returns notices of what was left out or changed.
 pub fn import_definitions(
     planner: &mut Planner,
     text: &[u8],
@@ -77,8 +78,7 @@ pub async fn import(call: Arc<Call>) -> ApiResult<Reply> {
         skip_unsupported: call.strict_flag("skip_unsupported")?,
         dry_run,
     };
-    let notices =
-        call.state.control.change(move |planner| import::import(planner, document, &options)).await?;
+    let notices = call.change(move |planner| import::import(planner, document, &options)).await?;
     if notices.is_empty() && !dry_run {
         DONE
     } else {

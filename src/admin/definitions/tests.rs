@@ -83,12 +83,12 @@ fn a_file_of_3_8_loses_only_mirroring_and_what_it_is_told_to() {
         "vhosts": [{ "name": "/", "limits": [], "metadata": { "description": "d", "tags": [], "default_queue_type": "undefined" } }],
         "policies": [
             { "vhost": "/", "name": "ha", "pattern": "", "definition": { "ha-mode": "all" } },
-            { "vhost": "/", "name": "mixed", "pattern": "", "definition": { "ha-mode": "all", "expires": 5 } },
+            { "vhost": "/", "name": "mixed", "pattern": "", "priority": 1, "definition": { "ha-mode": "all", "expires": 5 } },
         ],
         "queues": [{ "vhost": "/", "name": "q", "durable": true, "type": "classic", "arguments": [] }],
     });
     let mut planner = Planner::new(1);
-    assert_eq!(import(&mut planner, &file, false).unwrap().len(), 3);
+    assert_eq!(import(&mut planner, &file, false).unwrap().len(), 4);
     assert_eq!(planner.topology().user("old").unwrap().tags, ["management", "policymaker"]);
     assert_eq!(planner.topology().queues().next().unwrap().settings.expires_ms, Some(5));
 
@@ -106,6 +106,76 @@ fn a_file_of_3_8_loses_only_mirroring_and_what_it_is_told_to() {
         "{notices}"
     );
     assert!(!notices.contains("secret"));
+}
+
+/// The TTL and the length limit of a classic and a quorum queue, under a policy that outranks a TTL of 9.
+fn limits_under(heading: Value, definition: &Value) -> [(Option<u64>, Option<u64>); 2] {
+    let policy = |name, priority, definition| json!({ "vhost": "/", "name": name, "pattern": "", "priority": priority, "definition": definition });
+    let queue =
+        |kind| json!({ "vhost": "/", "name": kind, "durable": true, "arguments": { "x-queue-type": kind } });
+    let sections = json!({
+        "vhosts": [{ "name": "/" }],
+        "policies": [policy("high", 2, definition), policy("low", 1, &json!({ "message-ttl": 9 }))],
+        "queues": [queue("classic"), queue("quorum")],
+    });
+    let (mut planner, mut copy) = (Planner::new(1), Planner::new(1));
+    import(&mut planner, &crate::admin::json::merged(heading, sections), true).unwrap();
+    assert_eq!(import(&mut copy, &exported(&planner, None), false), Ok(vec![]));
+    assert_eq!(exported(&copy, None), exported(&planner, None));
+    let topology = planner.topology();
+    ["classic", "quorum"].map(|name| {
+        let settings = &topology.queue(topology.vhost("/").unwrap().id, name).unwrap().settings;
+        (settings.message_ttl_ms, settings.max_length)
+    })
+}
+
+#[test]
+fn a_policy_governs_the_queues_that_it_did_in_rabbitmq() {
+    let (low, high, neither) = ((Some(9), None), (None, Some(1)), (None, None));
+    let poison = json!({ "delivery-limit": 5, "max-length": 1 });
+    for (version, definition, expected) in [
+        ("4.2.5", &poison, [low, high]),
+        ("3.9.29", &poison, [high, high]),
+        ("3.13.7", &json!({ "ha-mode": "all", "max-length": 1 }), [high, low]),
+        ("3.13.7", &json!({ "ha-mode": "all" }), [neither, low]),
+        ("3.13.7", &json!({ "ha-mode": "all", "delivery-limit": 5, "max-length": 1 }), [low, low]),
+        ("3.13.7", &json!({ "queue-leader-locator": "balanced", "max-length": 1 }), [low, high]),
+        ("3.11.28", &json!({ "max-in-memory-length": 0, "max-length": 1 }), [high, high]),
+        ("3.8.34", &json!({ "ha-mode": "all" }), [neither, neither]),
+        ("4.2.5", &json!({ "federation-upstream-set": "all" }), [neither, neither]),
+    ] {
+        assert_eq!(
+            limits_under(json!({ "rabbit_version": version }), definition),
+            expected,
+            "{version} {definition}"
+        );
+    }
+    assert_eq!(limits_under(json!({}), &poison), [low, high]);
+    assert_eq!(limits_under(json!({ "product_name": "Leveret" }), &poison), [high, high]);
+}
+
+#[test]
+fn a_split_policy_keeps_its_alternate_exchange_and_a_tie_gets_one_notice() {
+    let policy =
+        |name, definition| json!({ "vhost": "/", "name": name, "pattern": "", "definition": definition });
+    let file = json!({
+        "vhosts": [{ "name": "/" }],
+        "policies": [
+            policy("a", json!({ "ha-mode": "all", "alternate-exchange": "spare", "expires": 1 })),
+            policy("b", json!({ "expires": 2 })),
+        ],
+        "queues": [{ "vhost": "/", "name": "q" }, { "vhost": "/", "name": "r" }],
+    });
+    let mut planner = Planner::new(1);
+    let notices = import(&mut planner, &file, false).unwrap();
+    assert!(
+        notices[1].ends_with(r#"became "a" for classic_queues; "a (exchanges)" for exchanges"#),
+        "{notices:?}"
+    );
+    assert!(notices.len() == 3 && notices[2].starts_with(r#"policies "a" and "b" tie"#), "{notices:?}");
+    let topology = planner.topology();
+    let exchange = topology.exchange(topology.vhost("/").unwrap().id, "amq.topic").unwrap();
+    assert_eq!(exchange.alternate.as_deref(), Some("spare"));
 }
 
 #[test]

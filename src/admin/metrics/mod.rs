@@ -72,7 +72,8 @@ async fn each_object(
 ) -> ApiResult<Reply> {
     let with_channels = CHANNELS.iter().any(|metric| wanted(metric.group));
     let with_clients = with_channels || CONNECTIONS.iter().any(|metric| wanted(metric.group));
-    let clients = if with_clients { call.state.shards.clients(with_channels).await? } else { Vec::new() };
+    let clients =
+        if with_clients { call.state.shards.clients(|_| true, with_channels).await? } else { Vec::new() };
     let in_scope =
         |vhost: &str| call.query("vhost").is_none() || call.queries("vhost").any(|name| name == vhost);
     let (queues, connections): (Vec<_>, Vec<_>) = {

@@ -43,7 +43,7 @@ pub async fn patch(call: Arc<Call>) -> ApiResult<Reply> {
         tracing::info!(?user, ?vhost, ?queue, changes = %table_to_json(changes.as_table()), "set a queue's arguments");
         Ok::<_, ApiError>(outcome)
     };
-    let (id, settings) = call.state.control.change(change).await?;
+    let (id, settings) = call.change(change).await?;
     if !dry_run {
         wait_for_limits(&call, id).await?;
     }

@@ -64,7 +64,7 @@ fn is_within(part: &Value, whole: &Value) -> bool {
 fn find_topology(broker: &Broker) {
     let (api, imported) = (broker.api(), serde_json::from_str::<Value>(DEFINITIONS).unwrap());
     let exported = api.get("definitions");
-    for (section, items) in imported.as_object().unwrap() {
+    for (section, items) in imported.as_object().unwrap().iter().filter(|entry| entry.0 != "product_name") {
         let (items, found) = (items.as_array().unwrap(), exported[section].as_array().unwrap());
         for item in items {
             assert!(found.iter().any(|other| is_within(item, other)), "{item} is not in {found:?}");
