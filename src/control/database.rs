@@ -118,7 +118,11 @@ impl Database {
         let open = match self.open.take() {
             Some(open) => open,
             None => match self.connect()? {
-                (open, found) if found == self.header || !self.had_records => open,
+                (open, found) if found == self.header => open,
+                (open, found) if !self.had_records && found.commits == self.header.commits + 1 => {
+                    self.header = found;
+                    open
+                }
                 _ => return Err(self.unreadable("a change that was refused for lack of space took effect")),
             },
         };
@@ -126,7 +130,7 @@ impl Database {
         if let Some(kind) = *self.fault.lock().unwrap() {
             return Err(self.failed(std::io::Error::from(kind).into()));
         }
-        (header.commits, header.clock) = (header.commits + 1, self.clock.mark());
+        (header.commits, header.clock) = (self.header.commits + 1, self.clock.mark());
         self.had_records = !writes.is_empty();
         write(&open, &writes, header).map_err(|cause| self.failed(cause))?;
         (self.open, self.header) = (Some(open), header);
@@ -234,6 +238,7 @@ mod tests {
             // As if its last sync had failed.
             (database.open, database.header) = (None, before);
             assert_eq!(database.save_clock().is_ok(), is_harmless);
+            assert_eq!(database.header.commits, if is_harmless { 2 } else { 0 });
         }
     }
 }

@@ -104,13 +104,12 @@ impl Deduplicator {
     }
 
     /// While this is false, the store will wake the lane.
-    pub fn load(&mut self, now_ms: u64, settings: &Deduplication, store: &mut Store) -> bool {
+    pub fn load(&mut self, now_ms: u64, store: &mut Store) -> bool {
         let mut replaced = Vec::new();
         let is_loaded = self.records.load(store, |receipt, place, id, expires_ms| {
-            let since_ms = expires_ms.saturating_sub(settings.ttl_ms.unwrap_or(0)).min(now_ms);
             // Damage to a journal can bring back an earlier record of the same id.
             replaced.extend(self.memories.remove(Id(id)));
-            self.memories.insert(Id(id), Memory { receipt, place, since_ms, expires_ms });
+            self.memories.insert(Id(id), Memory { receipt, place, since_ms: now_ms, expires_ms });
         });
         replaced.into_iter().for_each(|receipt| self.records.settle(receipt, store));
         is_loaded
@@ -268,7 +267,7 @@ mod tests {
         bench.flush();
         let [(_, lane)] = bench.crash()[..] else { panic!("one lane") };
         let mut ids = Deduplicator::recover(QUEUE, lane);
-        while !ids.load(50, &settings, &mut bench.store) {
+        while !ids.load(50, &mut bench.store) {
             bench.turn();
         }
         assert_eq!([99, 101].map(|now_ms| remembered(&ids, now_ms, &settings)), [vec![0, 1, 3], vec![3]]);

@@ -190,17 +190,16 @@ impl Queue {
 
     pub(super) fn enforce_length(&mut self, context: &mut Context) {
         while self.definition.settings.overflow == Overflow::DropHead
-            && self.exceeds_limits(self.unreserved())
+            && self.exceeds_limits(self.surely_unpaused(self.unreserved()))
         {
-            if self.is_resuming()
-                || self.consumers.may_claim_head()
-                || !self.has_room_to_die()
-                || !self.step()
-            {
+            if self.consumers.may_claim_head() || !self.has_room_to_die() || !self.step() {
                 return;
             }
             let Next::Ready(taken) = self.backlog.take(false, &mut context.store) else { return };
             let expired = self.has_expired(&taken.entry, context.now.clock_ms);
+            if !expired && self.is_resuming() && self.resume_retry(&taken, context) {
+                continue;
+            }
             let reason = if expired { Reason::Expired } else { Reason::Maxlen };
             self.die(taken.lane, span_of(&taken.entry), reason, context);
         }

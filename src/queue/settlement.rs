@@ -16,19 +16,25 @@ pub(super) struct Retries {
     paused: BTreeMap<(u64, u8, u64), Span>,
     /// After a restart, by lane: the last position whose pause has yet to be resumed.
     unresumed: BTreeMap<u8, u64>,
+    /// How many pauses that restart found.
+    recovered_pauses: u64,
 }
 
 impl Retries {
     pub fn new(counts: ReturnCounts) -> Box<Self> {
-        Box::new(Self { counts, paused: BTreeMap::new(), unresumed: BTreeMap::new() })
+        Box::new(Self { counts, paused: BTreeMap::new(), unresumed: BTreeMap::new(), recovered_pauses: 0 })
     }
 
     /// While this is false, the store will wake the lane.
     pub fn load(&mut self, now_ms: u64, store: &mut Store) -> bool {
         let is_loaded = self.counts.load(store);
         if is_loaded && self.unresumed.is_empty() {
-            let pausing = self.counts.iter().filter(|(.., earlier)| earlier.not_before_ms > now_ms);
-            self.unresumed.extend(pausing.map(|(lane, position, _)| (lane, position)));
+            for (lane, position, _) in
+                self.counts.iter().filter(|(.., earlier)| earlier.not_before_ms > now_ms)
+            {
+                self.unresumed.insert(lane, position);
+                self.recovered_pauses += 1;
+            }
         }
         is_loaded
     }
@@ -180,6 +186,17 @@ impl Queue {
         self.retries.as_ref().is_some_and(|retries| !retries.unresumed.is_empty())
     }
 
+    /// The least of these ready messages that are in no pause. The sizes of unresumed ones are not known.
+    #[inline]
+    pub(super) fn surely_unpaused(&self, ready: Tally) -> Tally {
+        match &self.retries {
+            Some(retries) if !retries.unresumed.is_empty() => {
+                Tally { count: ready.count.saturating_sub(retries.recovered_pauses), body_bytes: 0 }
+            }
+            _ => ready,
+        }
+    }
+
     /// Takes each lane up to its last paused message, all of which was out before the restart. True when done.
     #[cold]
     pub(super) fn resume_pauses(&mut self, context: &mut Context) -> bool {
@@ -192,7 +209,7 @@ impl Queue {
                 self.retries.as_mut().and_then(|retries| retries.unresumed.pop_last());
                 continue;
             }
-            if !self.step() {
+            if !self.has_room_to_die() || !self.step() {
                 return false;
             }
             match self.backlog.take_fresh(lane, store) {

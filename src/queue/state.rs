@@ -161,9 +161,8 @@ impl Queue {
         let (store, now_ms) = (&mut context.store, context.now.clock_ms);
         self.end_deduplication_if_unset(store);
         let has_counts = self.retries.as_mut().is_none_or(|retries| retries.load(now_ms, store));
-        if let (Some(ids), Some(settings)) = (&mut self.deduplicator, &self.definition.settings.deduplication)
-        {
-            if !(ids.load(now_ms, settings, store) && has_counts) {
+        if let Some(ids) = &mut self.deduplicator {
+            if !(ids.load(now_ms, store) && has_counts) {
                 return false;
             }
             ids.forget_lost(|(lane, position), store| self.backlog.is_live(lane, position, store), store);
@@ -204,14 +203,15 @@ impl Queue {
         let mut has_more = false;
         match self.definition.kind {
             QueueKind::Classic | QueueKind::Quorum => {
-                // Publishes that wait for the pauses, or for the outcome of a grant, need another turn.
-                has_more = self.is_resuming() && self.resume_pauses(context);
                 self.end_pauses(context);
-                has_more |= self.consumers.reserved() > 0 && self.use_early_grants(context);
+                // Publishes that wait for the outcome of a grant, or for the pauses, need another turn.
+                has_more = self.consumers.reserved() > 0 && self.use_early_grants(context);
                 self.serve_getters(context);
                 self.dispatch(context);
                 self.expire_heads(context);
                 self.enforce_length(context);
+                // Last, since it keeps in memory what it passes, and millions may only be waiting to die.
+                has_more |= self.is_resuming() && self.resume_pauses(context);
             }
             QueueKind::Stream => {
                 // Readers and retention each get all the steps, so that neither starves the other.

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use super::test_store::{QUEUE, TestStore};
 use super::*;
 use crate::message::{ConnectionId, Flags, Message, Now, Span, View};
-use crate::store::{LaneKey, MemoryDisk, Options};
-use crate::topology::{DeadLetter, QueueDefinition, QueueKind, QueueSettings, Returned, Topology};
+use crate::store::{self, LaneKey, MemoryDisk, Options, Store};
+use crate::topology::{
+    DeadLetter, QueueDefinition, QueueKind, QueueSettings, Retry, RetryOn, Returned, Topology,
+};
 
 const CHANNEL: ChannelId =
     ChannelId { connection: ConnectionId { shard: 0, slot: 0, serial: 0 }, number: 1, epoch: 0 };
@@ -68,16 +70,21 @@ impl Bench {
         self.operate(Operation::Settle { consumer, lane: got.delivery.lane, verdict, span });
     }
 
+    /// True if it has woken a lane.
+    fn turn_store(&mut self) -> bool {
+        let store = &mut self.context.store;
+        store.end_turn(self.context.now.clock_ms);
+        while let Some(job) = store.next_job() {
+            store.complete(job.run(&*self.disk));
+        }
+        std::iter::from_fn(|| store.next_woken()).count() > 0
+    }
+
     /// Lets the queue and the disk work until both rest, and gives what was delivered.
     fn run(&mut self) -> Vec<Got> {
         loop {
             let busy = self.queue.work(&mut self.context);
-            let store = &mut self.context.store;
-            store.end_turn(self.context.now.clock_ms);
-            while let Some(job) = store.next_job() {
-                store.complete(job.run(&*self.disk));
-            }
-            if std::iter::from_fn(|| store.next_woken()).count() == 0 && !busy {
+            if !self.turn_store() && !busy {
                 break;
             }
         }
@@ -290,5 +297,45 @@ fn a_streams_readers_and_its_retention_each_get_on_in_every_turn() {
         let (delivered, kept) = (bench.queue.counters.delivered, bench.queue.depth().ready.count);
         assert!(bench.queue.work(&mut bench.context));
         assert!(bench.queue.counters.delivered > delivered && bench.queue.depth().ready.count < kept);
+    }
+}
+
+#[test]
+fn a_restart_sheds_and_expires_what_lies_before_a_pause_instead_of_keeping_it_in_memory() {
+    const COUNT: u32 = 5000;
+    let retry = Some(Retry { on: RetryOn::All, min_ms: 1 << 30, max_ms: 1 << 30, multiplier: None });
+    let settings = QueueSettings { retry, ..Default::default() };
+    for (max_length, message_ttl_ms, left) in [(Some(10), None, 11), (None, Some(500), 1)] {
+        let mut bench = Bench::new(0, settings.clone());
+        (0..COUNT).for_each(|number| bench.publish(number * 200, 0, true));
+        bench.context.now.clock_ms = 1000;
+        bench.publish(0, 0, true);
+        let mut get = || {
+            bench.operate(Operation::Get);
+            bench.run().pop().expect("one is ready")
+        };
+        let last = (0..=COUNT).map(|_| get()).last().unwrap();
+        bench.settle(None, &last, Verdict::Requeue(Returned::Nacked));
+        for _ in 0..3 {
+            bench.context.now.clock_ms += 100;
+            bench.run();
+        }
+        bench.disk.crash();
+
+        let recovered = store::open(bench.disk.clone(), 1, &|_| true, Options::small()).unwrap().remove(0);
+        bench.context.store = Store::new(recovered);
+        let settings = QueueSettings { max_length, message_ttl_ms, ..settings.clone() }.into();
+        let definition = QueueDefinition { settings, ..(*bench.queue.definition).clone() };
+        bench.queue = Queue::new(definition.into(), bench.context.store.take_recovered(), &mut bench.context);
+        while !bench.queue.load(&mut bench.context) {
+            bench.turn_store();
+        }
+        assert!(bench.queue.is_resuming());
+        while bench.queue.is_resuming() {
+            bench.queue.work(&mut bench.context);
+            bench.turn_store();
+        }
+        let paused = bench.queue.retries.as_ref().unwrap().paused_count();
+        assert_eq!((paused, bench.queue.backlog.ready().count + paused), (1, left));
     }
 }
