@@ -9,6 +9,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::allocator::LastingHeap;
 use super::driver::Driver;
+use super::trim::return_free_memory;
 use super::{Clock, Listener, Mailboxes, Room, Tls, executor};
 use crate::client::Settings;
 use crate::engine::{Envelope, Notice};
@@ -64,6 +65,8 @@ pub fn start(
     stores: Vec<Recovered>,
     mut listeners: Vec<Listener>,
 ) -> Result<(), StartError> {
+    // Or what the new threads make for good would land on pages that recovery has filled, and keep them whole.
+    return_free_memory();
     let mask = sched_getaffinity(None).map_err(io::Error::from)?;
     let cpus: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect();
     let (shared, shard_count) = (Arc::new(shared), stores.len());

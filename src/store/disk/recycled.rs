@@ -13,7 +13,7 @@ const LARGEST_SPARE_BYTES: usize = 2 << 20;
 type Spares = Mutex<Vec<MmapMut>>;
 
 thread_local! {
-    static SPARES: RefCell<Arc<Spares>> = RefCell::default();
+    static SPARES: RefCell<Option<Arc<Spares>>> = const { RefCell::new(None) };
 }
 
 /// Gives up this thread's spares, and those that are still to come back.
@@ -31,7 +31,8 @@ pub struct Recycled {
 impl Recycled {
     /// At least so many bytes and less than twice as many, with any contents.
     pub fn take(bytes: usize) -> io::Result<Self> {
-        let (length, home) = (bytes.next_power_of_two(), SPARES.with_borrow(Arc::clone));
+        let (length, home) =
+            (bytes.next_power_of_two(), SPARES.with_borrow_mut(|home| home.get_or_insert_default().clone()));
         let spare =
             home.lock().expect("no holder panics").extract_if(.., |spare| spare.len() == length).next();
         let memory = spare.map_or_else(|| MmapMut::map_anon(length), Ok)?;
