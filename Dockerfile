@@ -1,7 +1,7 @@
 # The container needs packaging/seccomp.json, as Docker's default profile denies io_uring: see docs/install.md.
 # This file has not been run with Docker.
 
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 WORKDIR /source
 COPY . .
 RUN cargo build --locked --release -p leveret -p leveret-loadgen

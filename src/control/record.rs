@@ -141,7 +141,7 @@ fn stored_pattern(text: &str, compiled: Result<Pattern, Refusal>, owner: impl Fn
 
 impl Record {
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("records encode")
+        postcard::to_vec(self).expect("records encode")
     }
 
     /// Brings back the object of an encoded record. False if the record makes no sense.

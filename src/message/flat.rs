@@ -77,7 +77,7 @@ impl<'a> View<'a> {
     }
 
     /// The routing key, then those that the `CC` and `BCC` headers add.
-    pub fn routing_keys(&self, properties: &Properties<'a>) -> SmallVec<[&'a [u8]; 4]> {
+    pub fn routing_keys(&self, properties: &Properties<'a>) -> SmallVec<&'a [u8], 4> {
         let headers = ["CC", "BCC"].into_iter().filter(|_| !self.flags.contains(Flags::KEY_REPLACED));
         let copies =
             headers.filter_map(|name| properties.header(name)?.as_array()).flat_map(|keys| keys.iter());

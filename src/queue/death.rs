@@ -40,7 +40,7 @@ impl Reason {
 #[derive(Clone, Debug, Default)]
 pub struct Cycle {
     /// Names, each after its length.
-    names: SmallVec<[u8; 128]>,
+    names: SmallVec<u8, 128>,
 }
 
 impl Cycle {
@@ -62,7 +62,7 @@ impl Cycle {
             let queue = text(death, "queue");
             if let Ok(length) = u8::try_from(queue.len()) {
                 names.push(length);
-                names.extend_from_slice(queue);
+                names.extend(queue);
             }
         }
         Self { names }
@@ -194,8 +194,7 @@ fn rewrite<'a>(
     out: &mut Vec<u8>,
 ) {
     let changes = changes.map(|(name, value)| (name.as_bytes(), value));
-    let mut fields: SmallVec<[_; 20]> =
-        changes.chain(properties.headers.unwrap_or_default().iter()).collect();
+    let mut fields: SmallVec<_, 20> = changes.chain(properties.headers.unwrap_or_default().iter()).collect();
     fields.sort_by_key(|&(name, _)| name);
     fields.dedup_by_key(|&mut (name, _)| name);
     REWRITTEN.with_borrow_mut(|[headers, encoded]| {

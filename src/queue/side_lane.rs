@@ -67,9 +67,9 @@ impl<const BYTES: usize> SideLane<BYTES> {
         durable: bool,
         store: &mut Store,
     ) -> Receipt {
-        let mut record = smallvec::SmallVec::<[u8; 32]>::from_slice(&[lane]);
-        record.extend_from_slice(&position.to_le_bytes());
-        record.extend_from_slice(&content);
+        let mut record = smallvec::SmallVec::<u8, 32>::inline([lane]);
+        record.extend(&position.to_le_bytes());
+        record.extend(&content);
         let lane = *self.lane.get_or_insert_with(|| store.open_lane(self.key, self.stored));
         let durable = durable && self.stored;
         Receipt { position: store.append(lane, &Message::opaque(&record), stamp_ms, durable), durable }

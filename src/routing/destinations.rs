@@ -11,7 +11,7 @@ const UNINDEXED_MAX: usize = 16;
 /// A multiset that is read as a slice and changed in constant time.
 #[derive(Clone, Debug)]
 pub(super) struct Destinations<D> {
-    list: SmallVec<[D; 1]>,
+    list: SmallVec<D, 1>,
     /// With an index, the list holds each destination once.
     #[expect(clippy::box_collection, reason = "there is a set per trie node, and few have an index")]
     index: Option<Box<std::collections::HashMap<D, Place, foldhash::fast::RandomState>>>,

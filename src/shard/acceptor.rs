@@ -25,7 +25,7 @@ impl Room {
     }
 
     pub fn take(self: &Arc<Self>) -> Option<Place> {
-        let taken = self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(1));
+        let taken = self.0.try_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(1));
         taken.is_ok().then(|| Place(self.clone()))
     }
 }

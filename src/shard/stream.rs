@@ -91,8 +91,7 @@ impl Stream {
     pub fn write<'a>(&mut self, mut parts: impl Iterator<Item = &'a [u8]>) -> io::Result<usize> {
         let mut taken = 0;
         while !self.blocked {
-            let mut slices: SmallVec<[_; 8]> =
-                parts.by_ref().take(PARTS_PER_CALL).map(IoSlice::new).collect();
+            let mut slices: SmallVec<_, 8> = parts.by_ref().take(PARTS_PER_CALL).map(IoSlice::new).collect();
             taken += self.write_slices(&mut slices)?;
             if slices.len() < PARTS_PER_CALL {
                 break;

@@ -68,7 +68,7 @@ impl Entrant {
         match need {
             Need::Nothing => Some(&self.endpoint),
             Need::Tls => self.tls.as_ref(),
-            Need::Leveret => Some(&self.endpoint).filter(|_| self.broker.product == "Leveret"),
+            Need::Leveret => (self.broker.product == "Leveret").then_some(&self.endpoint),
         }
     }
 }

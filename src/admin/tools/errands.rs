@@ -162,7 +162,7 @@ fn task(action: Action, queue: QueueId, fields: &Fields) -> ApiResult<Task> {
 /// What every reply says of how far the work has come.
 fn position(report: &Report) -> Value {
     let encode =
-        |cursor| BASE64_URL_SAFE_NO_PAD.encode(postcard::to_stdvec(cursor).expect("it is plain numbers"));
+        |cursor| BASE64_URL_SAFE_NO_PAD.encode(postcard::to_vec(cursor).expect("it is plain numbers"));
     json!({ "examined": report.examined, "total": report.total, "cursor": report.cursor.as_ref().map(encode) })
 }
 
