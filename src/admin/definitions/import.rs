@@ -77,7 +77,8 @@ impl<'a> Import<'a> {
         }
         section(self, "parameters", Self::parameter)?;
         section(self, "policies", Self::user_policy)?;
-        let (policies, notices) = reach::keep(std::mem::take(&mut self.policies), self.product);
+        let (policies, notices) =
+            reach::keep(std::mem::take(&mut self.policies), self.product, self.planner.topology());
         notices.into_iter().for_each(|notice| self.notice(notice));
         self.planner.put_policies(policies)?;
         section(self, "queues", Self::queue)?;
@@ -207,7 +208,7 @@ impl<'a> Import<'a> {
             }
             policy.definition.remove(key);
         }
-        if !policy.definition.is_empty() {
+        if keys.is_empty() || !policy.definition.is_empty() {
             policy.check()?;
         }
         self.policies.push(Imported { policy, keys });

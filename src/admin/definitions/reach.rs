@@ -4,12 +4,15 @@
 //! lets in those of a lower priority. Either can drop messages. A policy whose reach would change is
 //! replaced by one for each type of object that it reached.
 
-use foldhash::HashMap;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
 
 use crate::admin::RABBITMQ_VERSION;
 use crate::admin::fields::Fields;
 use crate::amqp::{FieldTable, Value};
-use crate::topology::{ALTERNATE, ApplyTo, Policy, QueueKind, key_suits};
+use crate::topology::limits::NAME_BYTES;
+use crate::topology::{ALTERNATE, ApplyTo, Policy, QueueKind, Topology, key_suits};
 
 const TARGETS: [ApplyTo; 4] = [
     ApplyTo::Only(QueueKind::Classic),
@@ -102,8 +105,21 @@ impl Imported {
     }
 }
 
+fn part_name(name: &str, target: ApplyTo) -> String {
+    let ending = format!(" ({})", target.name());
+    name[..name.floor_char_boundary(NAME_BYTES - ending.len())].to_owned() + &ending
+}
+
+/// The parts that earlier imports split off this policy.
+fn stored_parts(policy: &Policy, topology: &Topology) -> impl Iterator<Item = Arc<Policy>> {
+    let book = topology.vhost_by_id(policy.vhost).map(|vhost| &vhost.policies);
+    TARGETS
+        .into_iter()
+        .filter_map(move |target| book?.get(policy.class, &part_name(&policy.name, target)).cloned())
+}
+
 /// The policies to set, and notices of those that are not as in the file.
-pub fn keep(imported: Vec<Imported>, product: Product) -> (Vec<Policy>, Vec<String>) {
+pub fn keep(imported: Vec<Imported>, product: Product, topology: &Topology) -> (Vec<Policy>, Vec<String>) {
     let contest = |policy: &Policy, target: ApplyTo| (policy.vhost, policy.class as u8, target.name());
     let mut lowest = HashMap::default();
     for (one, target) in imported.iter().flat_map(|one| TARGETS.map(|target| (one, target))) {
@@ -112,6 +128,7 @@ pub fn keep(imported: Vec<Imported>, product: Product) -> (Vec<Policy>, Vec<Stri
             *priority = one.policy.priority.min(*priority);
         }
     }
+    let earlier = Vec::from_iter(imported.iter().flat_map(|one| stored_parts(&one.policy, topology)));
     let (mut policies, mut notices) = (Vec::new(), Vec::new());
     for one in imported {
         if one.is_same_here(product) {
@@ -121,16 +138,17 @@ pub fn keep(imported: Vec<Imported>, product: Product) -> (Vec<Policy>, Vec<Stri
         let (name, mut parts) = (&one.policy.name, Vec::new());
         for apply_to in TARGETS {
             let Some(effect) = one.effect(product, apply_to) else { continue };
-            let outranks = |lowest: &i64| *lowest <= one.policy.priority;
+            // An exchange that gains an alternate drops nothing, and one that is kept from its own would.
+            let outranks = |lowest: &i64| *lowest <= one.policy.priority && apply_to != ApplyTo::Exchanges;
             let (definition, purpose) = if !effect.is_empty() {
                 (effect, "")
             } else if lowest.get(&contest(&one.policy, apply_to)).is_some_and(outranks) {
-                ([NOTHING].into_iter().collect(), ", where it only keeps lower priorities off")
+                ([NOTHING].into_iter().collect(), ", where it only keeps equal and lower priorities off")
             } else {
                 continue;
             };
             let target = apply_to.name();
-            let name = if parts.is_empty() { name.clone() } else { format!("{name} ({target})").into() };
+            let name = if parts.is_empty() { name.clone() } else { part_name(name, apply_to).into() };
             parts.push(format!("{name:?} for {target}{purpose}"));
             policies.push(Policy { name, apply_to, definition, ..one.policy.clone() });
         }
@@ -139,6 +157,14 @@ pub fn keep(imported: Vec<Imported>, product: Product) -> (Vec<Policy>, Vec<Stri
         } else {
             format!("to reach only what it did in RabbitMQ, policy {name:?} became {}", parts.join("; "))
         });
+    }
+    let identity = |policy: &Policy| (policy.vhost, policy.class as u8, policy.name.clone());
+    let renewed = HashSet::from_iter(policies.iter().map(identity));
+    for part in earlier.iter().filter(|part| !renewed.contains(&identity(part))) {
+        notices.push(format!(
+            "policy {:?} is left from an earlier import and still applies: delete it",
+            part.name
+        ));
     }
     (policies, notices)
 }

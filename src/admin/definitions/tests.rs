@@ -187,3 +187,30 @@ fn json_that_is_not_definitions_is_refused() {
         );
     }
 }
+
+fn policies(all: &[(&str, Value)]) -> Value {
+    let policy = |(name, definition): &(&str, Value)| json!({ "vhost": "/", "name": name, "pattern": "", "definition": definition });
+    json!({ "vhosts": [{ "name": "/" }], "policies": Vec::from_iter(all.iter().map(policy)) })
+}
+
+#[test]
+fn a_policy_that_only_mirrored_takes_no_alternate_away_and_an_empty_one_is_refused() {
+    let spare = ("b", json!({ "alternate-exchange": "spare" }));
+    assert!(import(&mut Planner::new(1), &policies(&[("a", json!({})), spare.clone()]), false).is_err());
+    let mut planner = Planner::new(1);
+    import(&mut planner, &policies(&[("a", json!({ "ha-mode": "all" })), spare]), false).unwrap();
+    let topology = planner.topology();
+    let exchange = topology.exchange(topology.vhost("/").unwrap().id, "amq.topic").unwrap();
+    assert_eq!(exchange.alternate.as_deref(), Some("spare"));
+}
+
+#[test]
+fn the_longest_name_can_be_split_and_a_part_that_is_left_over_gets_a_notice() {
+    let (mut planner, name) = (Planner::new(1), "é".repeat(127));
+    let mut left_over = |definition| {
+        let notices = import(&mut planner, &policies(&[(&name, definition)]), false).unwrap();
+        notices.iter().filter(|notice| notice.contains("é (exchanges)\" is left from")).count()
+    };
+    let split = json!({ "ha-mode": "all", "alternate-exchange": "spare", "expires": 1 });
+    assert_eq!([split.clone(), split, json!({ "expires": 1 })].map(&mut left_over), [0, 0, 1]);
+}

@@ -11,6 +11,7 @@ use crate::client::Mechanism;
 use crate::control::MemoryLimit;
 use crate::shard::{LoginFrom, TlsSettings};
 use crate::topology::QueueKind;
+use crate::topology::limits::NAME_BYTES;
 
 /// The most intermediate certificates that rustls follows.
 const CHAIN_DEPTH: u8 = 6;
@@ -124,7 +125,7 @@ const KEYS: &[(&str, Setter<Draft>)] = &[
     ("default_permissions.write", |d, s| set(&mut d.config.first.write, Some(s.value.into()))),
     ("default_permissions.read", |d, s| set(&mut d.config.first.read, Some(s.value.into()))),
     ("default_queue_type", |d, s| set(&mut d.config.topology.queue_kind, choice(s.value, QUEUE_TYPES)?)),
-    ("cluster_name", |d, s| set(&mut d.config.topology.cluster_name, s.value.into())),
+    ("cluster_name", |d, s| set(&mut d.config.topology.cluster_name, name(s.value)?)),
     ("load_definitions", definitions),
     ("management.load_definitions", definitions),
     ("definitions.local.path", definitions),
@@ -198,6 +199,14 @@ const QUEUE_TYPES: &[(&str, QueueKind)] =
 
 fn port(setting: &Setting) -> Parsed<u16> {
     number(setting.value, 0..=u16::MAX)
+}
+
+fn name(text: &str) -> Parsed<String> {
+    if text.len() > NAME_BYTES {
+        Err(format!("expected at most {NAME_BYTES} bytes"))
+    } else {
+        Ok(text.into())
+    }
 }
 
 fn metrics_path(text: &str) -> Parsed<String> {
