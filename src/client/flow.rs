@@ -55,8 +55,8 @@ impl Flow {
         }
     }
 
-    /// Charges for a frame that made work for each of `count` consumers or held messages. A few bytes of input
-    /// could otherwise ask for any amount of it.
+    /// Charges for a frame that made work for each of `count` consumers, held messages or exchanges. A few bytes
+    /// of input could otherwise ask for any amount of it.
     pub fn exerted(&mut self, from: ChannelId, shard: u16, count: usize, post: &mut Post) {
         let effort = &mut self.accounts[usize::from(shard)].effort;
         *effort += count * MESSAGE_CHARGE;

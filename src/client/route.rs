@@ -124,7 +124,7 @@ impl RouteCache {
         &mut self,
         view: &View,
         properties: &Properties,
-        session: &Session,
+        session: &mut Session,
         context: &mut Context,
     ) -> Result<(), Refusal> {
         let copies = properties.headers.map_or(Ok(false), has_copies)?;
@@ -147,7 +147,7 @@ impl RouteCache {
         &mut self,
         keys: &[&[u8]],
         properties: &Properties,
-        session: &Session,
+        session: &mut Session,
         context: &mut Context,
     ) -> Result<(), Refusal> {
         let (exchange, identity) = (&mut self.exchanges[0], &session.identity);
@@ -158,7 +158,11 @@ impl RouteCache {
                 permitted.remember(key);
             }
         }
-        context.topology.route(exchange.id, keys, properties, context.routes);
+        let routed = context.topology.route_publish(exchange.id, keys, properties, context.routes);
+        if context.routes.effort > 0 {
+            session.flow.exerted(session.address(), session.id.shard, context.routes.effort, context.post);
+        }
+        routed?;
         let targets = &mut self.targets.0;
         targets.clear();
         for &queue in &context.routes.queues {

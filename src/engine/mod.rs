@@ -178,7 +178,7 @@ impl Engine {
                 if handled == 0 {
                     break;
                 }
-                items += handled;
+                items += handled + mem::take(&mut self.shared.routing_steps);
             }
         }
         let store = &mut self.shared.store;

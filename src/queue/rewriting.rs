@@ -13,6 +13,8 @@ use crate::topology::QueueKind;
 /// Up to this size, two more copies of a message cost less than a block of its own.
 const SMALL_BYTES: usize = 2048;
 const ARENA_BYTES: usize = 16 * 1024;
+/// A long way through exchanges uses up the turn, as so many messages would.
+const EFFORT_PER_STEP: usize = 8;
 /// About what the headers of a first death take.
 const DEATH_BYTES: usize = 512;
 
@@ -70,7 +72,7 @@ impl Drafts {
 impl Queue {
     /// Rewrites the message for its targets, and leaves those in `context.routes`.
     pub(super) fn route(
-        &self,
+        &mut self,
         message: &Message,
         cause: Cause,
         context: &mut Context,
@@ -108,19 +110,21 @@ impl Queue {
     }
 
     /// Leaves the targets of a rewritten message in `context.routes`.
-    pub(super) fn find_targets(&self, view: &View, context: &mut Context) {
+    pub(super) fn find_targets(&mut self, view: &View, context: &mut Context) {
         let Context { topology, routes, .. } = context;
         let properties = Properties::decode_trusted(view.properties);
         let keys = view.routing_keys(&properties);
         if self.definition.kind == QueueKind::Delay {
-            return topology.route_due(self.id(), &keys, &properties, routes);
-        }
-        match str::from_utf8(view.exchange)
-            .ok()
-            .and_then(|name| topology.exchange(self.definition.vhost, name))
+            topology.route_due(self.id(), &keys, &properties, routes);
+        } else if let Ok(name) = str::from_utf8(view.exchange)
+            && let Some(exchange) = topology.exchange(self.definition.vhost, name)
         {
-            Some(exchange) => topology.route(exchange.id, &keys, &properties, routes),
-            None => routes.queues.clear(),
+            topology.route(exchange.id, &keys, &properties, routes);
+        } else {
+            return routes.queues.clear();
         }
+        let steps = routes.effort / EFFORT_PER_STEP;
+        self.steps = (self.steps as usize).saturating_sub(steps) as u32;
+        context.routing_steps += steps;
     }
 }

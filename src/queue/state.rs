@@ -40,6 +40,8 @@ pub struct Context {
     pub after_relief: Vec<(Origin, Event)>,
     /// How many of the queues' own publishes wait for a confirm.
     pub unconfirmed: u64,
+    /// What the queues' own routing has cost, until the engine counts it against the turn.
+    pub routing_steps: usize,
     /// No new move starts, so that a clean stop leaves none half done.
     pub is_stopping: bool,
     pub now: Now,
@@ -59,6 +61,7 @@ impl Context {
             after_sync: Vec::new(),
             after_relief: Vec::new(),
             unconfirmed: 0,
+            routing_steps: 0,
             is_stopping: false,
             now,
         }

@@ -31,6 +31,8 @@ pub const QUICK_PATTERN_STEPS: usize = 2000;
 pub const SLOW_MATCHES: usize = 500;
 /// When a vhost's policies are tried on one new name.
 pub const SLOW_MATCHES_OF_A_NAME: usize = 4;
+/// Of one publish, as `Routes` counts it.
+pub const ROUTING_EFFORT: usize = 1 << 19;
 pub const PARAMETERS: usize = 1000;
 /// The values of all global parameters together.
 pub const TOTAL_PARAMETER_BYTES: usize = 16 * 1024 * 1024;

@@ -5,8 +5,11 @@ use std::collections::BTreeSet;
 use foldhash::HashSet;
 
 use super::{Destination, Exchange, ExchangeId, Topology, limits};
-use crate::amqp::Properties;
+use crate::amqp::{Properties, Refusal};
 use crate::message::QueueId;
+
+/// What looking up a key costs beyond its bytes.
+const KEY_BYTES: usize = 8;
 
 /// The result of routing, and its scratch space. Keep one and reuse it.
 #[derive(Debug, Default)]
@@ -15,6 +18,8 @@ pub struct Routes {
     pub queues: Vec<QueueId>,
     /// Whether the result depended on more than the keys.
     pub read_properties: bool,
+    /// The work past the first exchange: one for each binding followed, and for every 16 bytes read again.
+    pub effort: usize,
     found: Vec<Destination>,
     waiting: Vec<ExchangeId>,
     visited: HashSet<ExchangeId>,
@@ -31,7 +36,32 @@ impl Topology {
     /// `keys` are the routing key, then those of the CC and BCC headers.
     #[inline]
     pub fn route(&self, exchange: ExchangeId, keys: &[&[u8]], properties: &Properties, routes: &mut Routes) {
-        self.route_from(self.exchange_by_id(exchange), true, keys, properties, routes);
+        self.route_from(self.exchange_by_id(exchange), true, usize::MAX, keys, properties, routes);
+    }
+
+    /// As [`Topology::route`], for a message that can still be refused.
+    #[inline]
+    pub fn route_publish(
+        &self,
+        exchange: ExchangeId,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) -> Result<(), Refusal> {
+        self.route_from(
+            self.exchange_by_id(exchange),
+            true,
+            limits::ROUTING_EFFORT,
+            keys,
+            properties,
+            routes,
+        );
+        if routes.effort > limits::ROUTING_EFFORT {
+            return Err(Refusal::precondition(
+                "too many exchanges would read this message's headers and keys",
+            ));
+        }
+        Ok(())
     }
 
     /// As [`Topology::route`], but no exchange delays the message.
@@ -42,7 +72,7 @@ impl Topology {
         properties: &Properties,
         routes: &mut Routes,
     ) {
-        self.route_from(self.exchange_by_id(exchange), false, keys, properties, routes);
+        self.route_from(self.exchange_by_id(exchange), false, usize::MAX, keys, properties, routes);
     }
 
     /// Routes a message whose delay is over from the exchange that held it. No exchange delays it again.
@@ -55,7 +85,7 @@ impl Topology {
     ) {
         let exchange =
             self.queue_by_id(delay_queue).and_then(|queue| self.exchange(queue.vhost, &queue.name));
-        self.route_from(exchange, false, keys, properties, routes);
+        self.route_from(exchange, false, usize::MAX, keys, properties, routes);
     }
 
     /// What one exchange passes a message on to, once any delay is over.
@@ -75,21 +105,30 @@ impl Topology {
         &self,
         first: Option<&Exchange>,
         may_delay: bool,
+        most_effort: usize,
         keys: &[&[u8]],
         properties: &Properties,
         routes: &mut Routes,
     ) {
         routes.queues.clear();
-        routes.read_properties = false;
+        (routes.read_properties, routes.effort) = (false, 0);
         let Some(first) = first else { return };
         self.visit(first, may_delay, keys, properties, routes);
         if !routes.waiting.is_empty() {
             routes.visited.clear();
             routes.visited.insert(first.id);
+            let key_bytes: usize = keys.iter().map(|key| key.len() + KEY_BYTES).sum();
+            let header_bytes = properties.headers.map_or(0, |headers| headers.as_bytes().len());
             while let Some(id) = routes.waiting.pop() {
+                routes.effort += 1;
+                if routes.effort > most_effort {
+                    return routes.waiting.clear();
+                }
                 if routes.visited.insert(id)
                     && let Some(exchange) = self.exchange_by_id(id)
                 {
+                    let reads_headers = exchange.router.reads_properties() || exchange.delay_queue.is_some();
+                    routes.effort += (key_bytes + if reads_headers { header_bytes } else { 0 }) / 16;
                     self.visit(exchange, may_delay, keys, properties, routes);
                 }
             }

@@ -1,9 +1,9 @@
 //! No way of using the broker gets a client more than its share of memory or of a shard's time.
 
-use leveret::amqp::{Method, Properties};
+use leveret::amqp::{Method, Properties, Value};
 use leveret::store::{Faults, Options};
 
-use crate::client::{Client, subscription};
+use crate::client::{Client, subscription, table};
 use crate::timeouts::heard;
 use crate::world::World;
 
@@ -193,4 +193,67 @@ fn a_stop_on_a_full_disk_does_not_wait_for_first_publishes() {
     }
     assert!(witness.declare(world, "work", &[]).unwrap() < 20);
     assert!(world.stop());
+}
+
+/// Behind "amq.fanout" are so many headers exchanges, and the queue "work".
+fn with_exchanges(world: &mut World, count: usize) -> Client {
+    let mut client = Client::confirming(world);
+    client.declare(world, "work", &[]);
+    client.bind(world, "work", "amq.fanout", "");
+    for destination in (0..count).map(|number| number.to_string()) {
+        client.declare_exchange(world, &destination, "headers", &[]);
+        let (destination, (routing_key, no_wait, arguments)) = (&destination, Default::default());
+        client.call(
+            world,
+            Method::ExchangeBind { destination, source: "amq.fanout", routing_key, no_wait, arguments },
+        );
+    }
+    client
+}
+
+fn publish_with_header(client: &mut Client, exchange: &str, key: &str, bytes: usize) {
+    let headers = table(&[("h", Value::String(&vec![0; bytes]))]);
+    client.publish(
+        exchange,
+        key,
+        Properties { headers: Some(headers.as_table()), ..Properties::default() },
+        b"",
+    );
+}
+
+#[test]
+fn long_ways_through_exchanges_take_turns_for_publishes_and_for_dead_letters() {
+    let world = &mut World::new(0, 1, Options::default());
+    let mut client = with_exchanges(world, 100);
+    client.declare(
+        world,
+        "dies",
+        &[("x-message-ttl", Value::I32(10)), ("x-dead-letter-exchange", "amq.fanout".into())],
+    );
+    let mut consumer = Client::connect(world);
+    consumer.consume(world, "work", 0, true);
+    for (exchange, key) in [("amq.fanout", ""), ("", "dies")] {
+        (0..200).for_each(|_| publish_with_header(&mut client, exchange, key, 150));
+        if exchange.is_empty() {
+            world.settle();
+            world.jump(20);
+        }
+        let turns =
+            Vec::from_iter(std::iter::from_fn(|| world.step().then(|| consumer.take_deliveries().len())));
+        assert!(turns.iter().sum::<usize>() == 200 && turns.iter().all(|&count| count <= 30), "{turns:?}");
+    }
+}
+
+#[test]
+fn a_publish_whose_headers_would_be_read_too_often_is_refused() {
+    let world = &mut World::new(0, 1, Options::default());
+    let mut client = with_exchanges(world, 2048);
+    // With its binding, its key and the header's name, type and length, each exchange counts 4 KiB.
+    publish_with_header(&mut client, "amq.fanout", "", 4096 - 16 - 8 - 7);
+    world.settle();
+    assert_eq!(client.take_confirms(), [(1, true)]);
+    publish_with_header(&mut client, "amq.fanout", "", 4096 - 8 - 7);
+    world.settle();
+    assert_eq!(heard(&client.pipe), ["channel.close 406"]);
+    assert_eq!(Client::connect(world).declare(world, "work", &[]), Some(1));
 }
