@@ -289,13 +289,14 @@ def all_arguments(broker: Leveret) -> None:
 
 @capped(512, 30)
 def chain_of_exchanges(broker: Leveret) -> None:
-    """It has no limit of its own, so neither routing along it nor its deletion may recurse."""
+    """It may be very long, so neither routing along it nor its deletion may recurse."""
     channel, length = fill(broker, 0), 100_000
     define(broker, "exchanges", (exchange(str(link), auto_delete=True) for link in range(length + 1)))
     define(broker, "bindings", (binding(str(link), "exchange", str(link + 1)) for link in range(length)))
     channel.bind("orders", str(length))
     channel.publish("0", "")
     rests_at(broker, messages_ready=1)
-    api(broker, "POST", "exchanges/%2F/0/explain", {})
+    for count, status in ((1000, 200), (1001, 400), (length + 1, 400)):
+        assert broker.request("POST", f"/api/exchanges/%2F/{length + 1 - count}/explain", {})[0] == status
     api(broker, "DELETE", "queues/%2F/orders")
     assert not channel.has_exchange("0")
