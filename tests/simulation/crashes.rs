@@ -44,6 +44,11 @@ fn promises_hold() {
 }
 
 #[test]
+fn a_move_that_a_full_disk_held_up_is_still_under_way_just_after_there_is_room() {
+    run(3_012_394, Sabotage::default()).1.unwrap();
+}
+
+#[test]
 fn a_move_gets_past_more_leaving_messages_than_the_cache_holds() {
     run(700_503, Sabotage::default()).1.unwrap();
 }

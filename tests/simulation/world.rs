@@ -178,6 +178,10 @@ impl World {
         self.shards.iter().map(|shard| &shard.engine)
     }
 
+    pub fn is_congested(&mut self) -> bool {
+        self.shards.iter_mut().any(|shard| shard.engine.store_mut().is_congested())
+    }
+
     /// Without waiting for any client.
     pub fn raise_alarm(&mut self, cause: Option<&str>) {
         self.shards

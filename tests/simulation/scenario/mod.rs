@@ -19,6 +19,7 @@ use crate::world::World;
 const ACTIONS: usize = 300;
 /// How long a crash may forget settlements.
 const SETTLEMENT_MS: u64 = 100;
+const FULL_DISK_PAUSE_MS: u64 = 100;
 const DELAY_MAX_MS: u64 = 3000;
 const FANNED_OUT: [Queue; 3] = [Queue::Plain, Queue::Priority, Queue::Quorum];
 
@@ -205,8 +206,10 @@ impl Scenario {
     fn pass(&mut self, duration_ms: u64) {
         self.note(format!("{duration_ms} ms pass"));
         self.rest();
+        // At rest, only a store that found the disk full is congested. Its moves go on when it next tries.
+        let pause_ms = if self.world.is_congested() { FULL_DISK_PAUSE_MS } else { 0 };
         self.world.pass(duration_ms);
-        if duration_ms >= SETTLEMENT_MS
+        if duration_ms >= pause_ms + SETTLEMENT_MS
             && !self.world.is_down()
             && self.world.disk.faults().capacity_bytes.is_none()
         {
